@@ -1,0 +1,24 @@
+cmake_minimum_required(VERSION 3.25)
+project(quire VERSION 0.1.0 LANGUAGES CXX)
+
+option(QUIRE_CUDA "Build the CUDA back end if nvcc is found" ON)
+option(QUIRE_TESTS "Build the tests" ON)
+set(QUIRE_CUDA_ARCHS "80;90a;100;120" CACHE STRING "GPU generations to carry machine code for")
+set(QUIRE_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
+set(QUIRE_DEPS "${PROJECT_SOURCE_DIR}/.deps" CACHE PATH "Where scripts/fetch_deps.py put the libraries")
+
+include(cmake/toolchain.cmake)
+include(cmake/dependencies.cmake)
+include(cmake/modules.cmake)
+
+# A folder comes after those that it includes.
+foreach(module base step jinja text kv scheduler engine frontend server backend cpu cuda checkpoint layers models runner app)
+  if(EXISTS "${PROJECT_SOURCE_DIR}/src/${module}/CMakeLists.txt")
+    add_subdirectory(src/${module})
+  endif()
+endforeach()
+
+if(QUIRE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,28 @@
+#include "backend/backend.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace quire {
+
+void Backend::gated_linear(const GatedLinearArgs& args) {
+  linear({.in = args.in, .weight = args.weight, .out = args.scratch});
+  silu_mul({.in = args.scratch, .out = args.out});
+}
+
+void Backend::upload_as(const Tensor& device, const Tensor& host) {
+  if (host.dtype == device.dtype) return upload(device.data, host.data, host.bytes());
+
+  const int64_t piece = std::min<int64_t>(host.count(), 1 << 20);
+  std::vector<float> floats(piece);
+  std::vector<std::byte> converted(piece * size_of(device.dtype));
+  for (int64_t done = 0; done < host.count(); done += piece) {
+    const int64_t count = std::min(piece, host.count() - done);
+    const std::span values(floats.data(), count);
+    to_floats(host.as<std::byte>() + done * size_of(host.dtype), host.dtype, values);
+    from_floats(values, device.dtype, converted.data());
+    upload(device.as<std::byte>() + done * size_of(device.dtype), converted.data(), count * size_of(device.dtype));
+  }
+}
+
+}  // namespace quire

@@ -1,0 +1,141 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backend/batch.h"
+#include "backend/weights.h"
+#include "base/tensor.h"
+
+// Each op's arguments, and the result that it promises. The caller owns every output. Arithmetic is float32 or wider
+// whatever the storage type. Every row starts on a 16-byte boundary, except those of logits.
+namespace quire {
+
+// Copies runs of 32-bit words from the host into a device arena. No two runs overlap there.
+struct ScatterArgs {
+  struct Run {
+    int64_t to;    // index in `arena`
+    int32_t from;  // index in `words`
+    int32_t count;
+  };
+  const Run* runs = nullptr;  // these two are in `allocate_host` memory, and stay unchanged until the op has run
+  const int32_t* words = nullptr;
+  int count = 0;
+  int32_t* arena = nullptr;
+};
+
+// Fills the batch's lengths, ids, positions and slots from the tables, and advances the tables' lengths.
+struct GatherInputsArgs {
+  RowTables tables;
+  Batch batch;
+};
+
+// out[i] = table[indices[i]]: the embedding, and the choice of rows for the output head.
+struct TakeRowsArgs {
+  Tensor table;
+  const int32_t* indices = nullptr;
+  Tensor out;
+};
+
+// From the model's type to an FP8 format. Every cast to E4M3, in any op, saturates at 448 and keeps a NaN.
+struct QuantizeArgs {
+  Tensor in;
+  Activation out;  // `wide` is not used, and may be `in`
+};
+
+// residual += delta, rounded to its type; out = residual / sqrt(mean(residual^2) + eps) * weight.
+struct AddNormArgs {
+  Tensor delta;  // empty: nothing is added
+  Tensor residual;
+  const float* weight = nullptr;  // [width]
+  float eps = 0;
+  Activation out;
+};
+
+// out = in W^T + bias.
+struct LinearArgs {
+  Activation in;
+  const PackedWeight* weight = nullptr;
+  Tensor out;  // the model's type or, with wide weights and no bias, float32
+};
+
+// out = silu(gate) * up.
+struct SiluMulArgs {
+  Tensor in;  // [tokens, 2 * width]: gate, then up
+  Activation out;
+};
+
+// `linear`, then `silu_mul`.
+struct GatedLinearArgs {
+  Activation in;
+  const PackedWeight* weight = nullptr;
+  Tensor scratch;  // [tokens, outputs] in the model's type
+  Activation out;
+};
+
+// Normalizes each query and key head if weights are given, rotates them, and stores keys and values in their slots.
+// Channel i pairs with channel i + head_size / 2, and turns by the float32 product position * frequencies[i].
+struct RopeStoreArgs {
+  AttentionDesc layer;
+  Batch batch;
+  Tensor qkv;                          // [tokens, (heads + 2 * kv_heads) * head_size]
+  const float* frequencies = nullptr;  // [head_size / 2]
+  const float* q_norm = nullptr;       // [head_size] each, RMS norm weights; both or neither
+  const float* k_norm = nullptr;
+  float eps = 0;
+  CacheLayer cache;
+  Tensor q;  // out: [tokens, heads * head_size]
+};
+
+// Shares out a step's attention work from the device-side lengths. Runs once a step, for all layers of this shape.
+struct PlanAttentionArgs {
+  AttentionDesc layer;
+  Batch batch;
+  void* workspace = nullptr;  // `attention_workspace` bytes, zeroed once when allocated
+};
+
+// out = softmax(scale * q k^T) v, where the token at position p sees the cached positions 0 to p.
+struct AttendArgs {
+  AttentionDesc layer;
+  Batch batch;
+  RowTables tables;
+  Tensor q;
+  float scale = 1;
+  CacheLayer cache;
+  void* workspace = nullptr;  // as `plan_attention` left it
+  Activation out;
+};
+
+// What `sample` reports for a row of logits.
+struct Sampled {
+  int32_t token;  // -1 if the logits held a NaN or +infinity, or nothing finite
+  // Only if the row's sampling asks for logprobs:
+  int32_t rank;  // 1 + the number of larger logits
+  float logprob;
+};
+
+struct TopLogprob {
+  int32_t token;
+  float logprob;
+};
+
+// Chooses the token at position p = tables.lengths[row] of each row, and writes it to the token table (0 on failure).
+//
+// A token with p < known is taken from the table. Temperature 0 takes the largest logit. Otherwise min-p, top-k and
+// top-p apply in that order to logit / temperature, each to what the last one left and each keeping ties; then the
+// token is the one with the largest logit / temperature + gumbel_noise(...). The lowest id wins any tie.
+struct SampleArgs {
+  Tensor logits;                  // [count, vocabulary], float32; not changed
+  const int32_t* rows = nullptr;  // [count]
+  RowTables tables;
+  // Hints from the host that let a back end skip kernels: false only if no row asks for it.
+  bool any_filter = true;
+  bool any_logprobs = true;
+  void* workspace = nullptr;  // `sample_workspace` bytes, zeroed once when allocated
+  Sampled* out = nullptr;     // [count], in `allocate_host` memory, as `top` is
+  // [count, max_top]: each row's `logprobs` largest log-probabilities, in no order. Of equals, the lowest ids are
+  // taken.
+  TopLogprob* top = nullptr;
+  int max_top = 0;  // at most the vocabulary's size
+};
+
+}  // namespace quire

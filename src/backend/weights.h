@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backend/memory.h"
+#include "base/tensor.h"
+
+// Formats of weights and activations, and how a layer gets its kernel.
+namespace quire {
+
+// Every scale multiplies on dequantization: real = stored * scale.
+enum class WeightFormat : uint8_t { wide, fp8_tensor, fp8_channel };
+
+// What a consumer wants its producer to write.
+struct ActFormat {
+  enum Kind : uint8_t {
+    wide,        // the model's type
+    fp8_static,  // E4M3 of x / scale
+    fp8_token,   // E4M3 of x / s, where s = max(largest |x| of the row, kMinAmax) / 448; a NaN does not count in s
+  };
+  Kind kind = wide;
+  float scale = 1;  // fp8_static only
+};
+
+inline constexpr float kMinAmax = 1e-12F;  // keeps a scale above zero for a row of zeros
+
+// [tokens, width]. A producer fills `values`, and `scales` for fp8_token.
+struct Activation {
+  Tensor values;
+  float* scales = nullptr;  // [tokens]
+  // Room for the same shape in the model's type, given whenever the format is not `wide`. A producer that cannot
+  // quantize in one pass goes through it. Its contents are unspecified afterwards.
+  Tensor wide;
+  ActFormat format;
+};
+
+// y = x W^T with W of [outputs, inputs], described without its weights.
+struct LayerDesc {
+  int64_t outputs = 0;
+  int64_t inputs = 0;
+  DType dtype = DType::bf16;  // the model's type: of wide weights and inputs, and of the output
+  WeightFormat weights = WeightFormat::wide;
+  ActFormat input;     // wide exactly when the weights are
+  bool gated = false;  // for `gated_linear`: the first half of the outputs is the gate
+};
+
+struct Choice {
+  LayerDesc layer;
+  ActFormat input;     // what the kernel takes
+  std::string kernel;  // for the log
+};
+
+// One logical matrix in host memory, not necessarily aligned. It is either E4M3 with its scales, or any wider
+// floating-point type, which `pack` converts: to the model's type, or for fp8_channel to E4M3 with each row scaled as
+// ActFormat::fp8_token scales one.
+struct WeightPart {
+  Tensor values;
+  std::vector<float> scales;  // E4M3 only: one, or one a row
+  Tensor bias;                // [1, rows] of any wide type, or empty
+};
+
+// The matrices that are fused into one layer, in order of output. Each keeps its own scales.
+using WeightShard = std::span<const WeightPart>;
+
+// The layout of the buffers is the back end's own business.
+struct PackedWeight {
+  Choice choice;
+  Buffer values;
+  Buffer scales;
+  Buffer bias;
+};
+
+}  // namespace quire

@@ -1,0 +1,7 @@
+#include "step/executor.h"
+
+namespace quire {
+
+Executor::~Executor() = default;
+
+}  // namespace quire

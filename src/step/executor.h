@@ -1,0 +1,40 @@
+#pragma once
+
+#include <vector>
+
+#include "step/plan.h"
+
+namespace quire {
+
+// What an executor has room for. A plan must stay within it.
+struct Capacity {
+  int rows = 0;
+  int step_tokens = 0;
+  int model_len = 0;  // of a row, with the token that a step appends
+  int blocks = 0;     // all usable: none is held back for padding
+  int depth = 1;      // steps in flight
+  int vocab_size = 0;
+  int max_logprobs = 0;
+  std::vector<CacheSpec> groups;
+};
+
+// The seam between scheduling (integers) and execution (tensors). Steps run in the order given. All calls come from one
+// thread at a time, and an exception from any of them is fatal to the engine.
+class Executor {
+ public:
+  virtual ~Executor();
+
+  virtual const Capacity& capacity() const = 0;
+
+  // Enqueues the model's pass, and returns.
+  virtual void forward(const StepPlan& plan) = 0;
+
+  // Enqueues the output head and the sampler for the last `forward`, and returns. Called once after each. It is a call
+  // of its own so that token masks can be made while the model runs.
+  virtual void sample() = 0;
+
+  // The oldest step in flight. The only call that waits for the device.
+  virtual StepResult wait() = 0;
+};
+
+}  // namespace quire

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "step/request.h"
+
+// What the scheduler tells an executor, and what comes back. Plain values, so a plan can be logged, replayed or sent.
+namespace quire {
+
+using Row = int32_t;  // a sequence's place in the executor's tables, from admission until it leaves
+using BlockId = int32_t;
+
+// One group of layers that share a block table.
+struct CacheSpec {
+  int layers = 0;
+  int block_tokens = 0;
+  std::optional<int> window;
+};
+
+// A sequence takes a row. One that resumes after preemption looks the same, with its output so far in `tokens`.
+struct RowInit {
+  Row row = 0;
+  std::vector<Token> tokens;  // all that are known, forced ones included; sampling never overwrites them
+  int cached = 0;             // how many of them already have their keys and values in the granted blocks
+  SamplingParams sampling;
+};
+
+// Entry `index` of a row's block table.
+struct BlockGrant {
+  Row row = 0;
+  int group = 0;
+  int index = 0;
+  BlockId block = 0;
+};
+
+// Run the row's next `tokens` tokens. The executor knows where the row stands.
+struct Work {
+  Row row = 0;
+  int tokens = 0;
+  int length_bound = 0;  // at least the row's length after this step
+  bool sample = false;   // append a token after the last one, and report it
+  int logits = 0;        // report the logits after each of the last so many of `tokens`
+};
+
+// Applied in this order. A row appears at most once in `admitted` and once in `work`.
+struct StepPlan {
+  std::vector<RowInit> admitted;
+  std::vector<BlockGrant> blocks;
+  std::vector<Work> work;
+};
+
+struct RowResult {
+  Row row = 0;
+  std::vector<Token> tokens;       // appended by this step
+  std::vector<Logprobs> logprobs;  // one for each of `tokens`, if the row's sampling asks for them
+  std::vector<float> logits;       // Work::logits rows of the vocabulary's size
+  bool failed = false;             // the logits held a NaN or an infinity, so `tokens` is empty
+};
+
+// One entry for each Work, in the plan's order.
+struct StepResult {
+  std::vector<RowResult> rows;
+};
+
+}  // namespace quire

@@ -1,0 +1,5 @@
+file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(file ${folders})
+  get_filename_component(folder "${file}" DIRECTORY)
+  add_subdirectory("${folder}")
+endforeach()
