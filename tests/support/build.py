@@ -1,0 +1,18 @@
+"""Where the tests find Quire's programs, and keep what they fetch."""
+
+import os
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def program(name):
+    path = ROOT / os.environ.get("QUIRE_BUILD_DIR", "build") / name
+    assert path.exists(), f"{path} has not been built"
+    return path
+
+
+def cache_dir():
+    path = ROOT / ".deps" / "test-data"
+    path.mkdir(parents=True, exist_ok=True)
+    return path
