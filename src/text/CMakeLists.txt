@@ -1,0 +1,1 @@
+quire_module(text LIBRARIES deps_pcre2)

@@ -1,0 +1,1 @@
+# The programs that the Python tests in this folder drive.
