@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/tensor.h"
+#include "checkpoint/config.h"
+#include "checkpoint/quantization.h"
+#include "checkpoint/safetensors.h"
+
+namespace quire {
+
+struct CheckpointOptions {
+  std::string hf_overrides;  // as for read_model_config
+  bool weights = true;       // false opens no weight file, and so has no tensors
+};
+
+// A model's folder: its configuration, and its weights mapped read-only. Safe to read from any thread.
+//
+// A Tensor from here lives as long as the Checkpoint and need not be aligned. Its `cols` is the last dimension and
+// its `rows` the product of the others, so a scalar or a vector has one row.
+class Checkpoint {
+ public:
+  explicit Checkpoint(std::filesystem::path folder, const CheckpointOptions& options = {});
+
+  const std::filesystem::path& folder() const { return folder_; }
+  const ModelConfig& config() const { return config_; }
+  const Quantization& quantization() const { return quantization_; }
+
+  // Sorted. With an index, these are the tensors that it lists.
+  std::vector<std::string> names() const;
+  bool contains(std::string_view name) const { return tensors_.contains(name); }
+
+  // An empty Tensor if there is no such name. Fails if DType lacks its type.
+  Tensor find(std::string_view name) const;
+
+  // Fails unless the tensor exists with exactly this shape: get(name, {rows, cols}), get(name, {size}).
+  Tensor get(std::string_view name, const Shape& expected) const;
+
+  // As stored. Fails if there is no such name.
+  const Shape& shape(std::string_view name) const;
+
+ private:
+  void open_weights();
+  void open_shards(const std::filesystem::path& index);
+  const StoredTensor& stored(std::string_view name) const;
+
+  std::filesystem::path folder_;
+  ModelConfig config_;
+  Quantization quantization_;
+  std::vector<SafetensorsFile> files_;
+  StoredTensors tensors_;
+};
+
+}  // namespace quire

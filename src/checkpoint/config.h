@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/dtype.h"
+
+namespace quire {
+
+struct RopeConfig {
+  enum Type : uint8_t { plain, llama3 };  // `plain` is config.json's "default"
+  Type type = plain;
+  double theta = 10000;
+  // llama3 only
+  double factor = 1;
+  double low_freq_factor = 1;
+  double high_freq_factor = 4;  // above low_freq_factor
+  int original_max_positions = 0;
+
+  bool operator==(const RopeConfig&) const = default;
+};
+
+enum class Family : uint8_t { llama, mistral, qwen2, qwen3 };
+
+// config.json, checked, with Transformers' defaults for the family filled in. Every size is positive.
+struct ModelConfig {
+  Family family = Family::llama;
+  std::string architecture;  // "LlamaForCausalLM"
+  std::string model_type;    // "llama"
+  int vocab_size = 0;
+  int hidden_size = 0;
+  int intermediate_size = 0;
+  int layers = 0;
+  int heads = 0;
+  int kv_heads = 0;  // divides `heads`
+  int head_dim = 0;  // even
+  int max_positions = 0;
+  float eps = 0;
+  std::string activation;      // as the file spells it, such as "silu"; the model refuses one that it lacks
+  std::optional<DType> dtype;  // f32, f16 or bf16; empty if the file does not say
+  bool tie_word_embeddings = false;
+  bool qkv_bias = false;  // always for Qwen2
+  bool out_bias = false;  // o_proj
+  bool mlp_bias = false;
+  std::optional<int> sliding_window;  // set only if some layer uses it
+  std::vector<bool> layer_slides;     // [layers]
+  RopeConfig rope;
+
+  bool operator==(const ModelConfig&) const = default;
+};
+
+// `hf_overrides` is empty or a JSON object. Each of its keys replaces that of config.json.
+ModelConfig read_model_config(const std::filesystem::path& folder, std::string_view hf_overrides = {});
+
+// How the model's publisher, or the operator, wants it sampled. An empty value leaves the API's default.
+struct GenerationConfig {
+  std::vector<int32_t> eos_ids;  // sorted; from every source but the tokenizer, whose own EOS the caller adds
+  std::optional<float> temperature;
+  std::optional<int> top_k;  // 0 is off
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;  // empty also when it is 1, which changes nothing
+  std::optional<int> max_new_tokens;
+  bool max_new_tokens_is_cap = false;  // the operator set it, so it binds requests; otherwise it is only a default
+};
+
+struct GenerationOptions {
+  // --generation-config: "auto" is the model's file, "vllm" takes only its EOS ids, and anything else is a folder.
+  std::string source = "auto";
+  std::string overrides;     // --override-generation-config: empty or a JSON object; it can add EOS ids, never drop one
+  std::string hf_overrides;  // as for read_model_config
+};
+
+// From config.json and generation_config.json, which may be absent.
+GenerationConfig read_generation_config(const std::filesystem::path& folder, const GenerationOptions& options = {});
+
+}  // namespace quire
