@@ -1,14 +1,17 @@
-# quire_module(NAME [USES module...] [LIBRARIES target...] [EXCLUDE regex])
+# quire_module(NAME [USES module...] [LIBRARIES target...] [SOURCES file...] [EXCLUDE regex])
 #
-# Makes the library quire_NAME from the sources under the current folder. Its include path is a folder that holds one
-# link, to src/NAME, so `#include "other/file.h"` compiles only in a module that USES `other`.
+# Makes the library quire_NAME from SOURCES, or else all the sources under the current folder. Its include path is a
+# folder that holds one link, to src/NAME, so `#include "other/file.h"` compiles only in a module that USES `other`.
 function(quire_module name)
-  cmake_parse_arguments(arg "" "EXCLUDE" "USES;LIBRARIES" ${ARGN})
+  cmake_parse_arguments(arg "" "EXCLUDE" "USES;LIBRARIES;SOURCES" ${ARGN})
   set(visible "${PROJECT_BINARY_DIR}/visible/${name}")
   file(MAKE_DIRECTORY "${visible}")
   file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}" "${visible}/${name}" SYMBOLIC)
 
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
+  set(sources ${arg_SOURCES})
+  if(NOT sources)
+    file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
+  endif()
   if(arg_EXCLUDE)
     list(FILTER sources EXCLUDE REGEX "${arg_EXCLUDE}")
   endif()

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/backend.h"
+
+namespace quire::cuda {
+
+// Whether this build has CUDA and the machine has an NVIDIA GPU. One that cannot be used, say for an old driver,
+// counts: `make_backend` then gives the reason, so that nobody lands on the CPU unawares.
+bool available();
+
+// On the first visible GPU. Throws Error with the remedy if there is none, or the driver or a library is missing.
+std::unique_ptr<Backend> make_backend();
+
+}  // namespace quire::cuda
