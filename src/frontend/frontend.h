@@ -32,10 +32,7 @@ struct SamplingDefaults {
 };
 
 struct FrontendConfig {
-  // Each of these ends an output, unless the request sets `ignore_eos`.
-  std::optional<Token> tokenizer_eos;  // tokenizer_config.json's eos_token
-  std::vector<Token> eos_tokens;       // those of generation_config.json and config.json
-
+  std::vector<Token> eos_tokens;  // those of generation_config.json and config.json; the tokenizer's own is added
   SamplingDefaults sampling;
   uint64_t seed = 0;  // of the seeds drawn for requests that bring none
   EngineConfig engine;
@@ -47,8 +44,8 @@ class Frontend {
  public:
   using GenerationId = uint64_t;
 
-  // All three must outlive the frontend. Without a template, chat requests are refused.
-  Frontend(const Tokenizer& tokenizer, const ChatTemplate* chat_template, Executor& executor, FrontendConfig config);
+  // All three must outlive the frontend.
+  Frontend(const Tokenizer& tokenizer, const ChatTemplate& chat_template, Executor& executor, FrontendConfig config);
   ~Frontend();
 
   // Whatever happens, a refusal included, is told to `listener`.
@@ -56,6 +53,9 @@ class Frontend {
 
   // Stops the work and drops the listener, which may still get a call that was under way. A finished id is ignored.
   void cancel(GenerationId id);
+
+  // Ends every open generation, and every later one, with Failure::Kind::unavailable.
+  void close();
 
   // `handler` runs once if the engine dies, after every open generation has been told; at once if it is dead already.
   void on_fault(std::function<void(const std::string& reason)> handler);
