@@ -1,0 +1,1 @@
+quire_module(kv USES step LIBRARIES deps_openssl)

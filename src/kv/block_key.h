@@ -1,0 +1,32 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "step/request.h"
+
+namespace quire {
+
+// Names all that a full block's keys and values depend on. It is a SHA-256, so no prompt can pass for another.
+using BlockKey = std::array<uint64_t, 4>;
+
+// Makes keys from tagged fields, each with its length, so that a field of one kind never reads as another.
+class KeyChain {
+ public:
+  KeyChain();
+  ~KeyChain();
+
+  // The parent of every first block. It is random, so that a client cannot aim its keys at one bucket of the index.
+  const BlockKey& root() const { return root_; }
+
+  BlockKey next(const BlockKey& parent, std::span<const Token> tokens);
+
+ private:
+  class Digest;
+  std::unique_ptr<Digest> digest_;
+  BlockKey root_{};
+};
+
+}  // namespace quire

@@ -1,0 +1,1 @@
+quire_module(scheduler USES step kv)

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kv/block_key.h"
+#include "step/plan.h"
+
+namespace quire {
+
+// A request inside the scheduler. Lengths count tokens from the start of the prompt, and
+// `planned` < `promised` <= `limit`. What every step reads comes first.
+struct Sequence {
+  enum class Stage : uint8_t {
+    waiting,    // has no row and no blocks
+    running,    // can be planned
+    preempted,  // keeps its row and blocks until no step names it, then waits again
+    ending,     // likewise, then goes
+  };
+
+  Stage stage = Stage::waiting;
+  bool open = true;     // has had no last event, and was not cancelled
+  bool failed = false;  // its blocks may hold NaN
+  Row row = 0;
+  int steps = 0;          // in flight that name it
+  int planned = 0;        // tokens that have keys and values once those steps have run
+  int length = 0;         // the prompt and the output that was handed over
+  int promised = 0;       // `length` once those steps have run
+  int limit = 0;          // the length that ends it
+  int slots = 0;          // tokens that `blocks` has room for
+  int published = 0;      // tokens in the blocks that it found in the prefix index or gave to it
+  int next_logits = 0;    // the first position whose logits are wanted and not yet planned
+  int cached_tokens = 0;  // that the prefix cache served at its first admission
+  RequestId id = 0;
+  std::vector<Token> tokens;       // all that the host knows: more than `length` while forced ones remain
+  std::vector<Token> stop_tokens;  // sorted
+  std::vector<float> logits;       // rows that wait for the next event
+
+  std::vector<BlockId> blocks;
+  std::vector<BlockKey> keys;  // of the first full blocks of `tokens`, made when first needed
+  SamplingParams sampling;
+  bool reads_cache = false;
+  bool resumed = false;
+  int64_t arrival = 0;
+};
+
+}  // namespace quire

@@ -1,0 +1,218 @@
+#include "support/scripted_executor.h"
+
+#include <algorithm>
+#include <bit>
+#include <thread>
+
+#include "base/error.h"
+
+namespace quire {
+namespace {
+
+void require(bool condition, const char* fault) {
+  if (!condition) fail("The scripted executor was misused: {}", fault);
+}
+
+uint64_t mix(uint64_t state, uint64_t value) {
+  state = (state + value + 1) * 0x9e3779b97f4a7c15ULL;
+  return state ^ (state >> 29);
+}
+
+uint64_t hash_of(std::span<const Token> tokens) {
+  uint64_t hash = 0;
+  for (const Token token : tokens) hash = mix(hash, token);
+  return hash;
+}
+
+Logprobs logprobs_around(Token token, int count, int vocab_size) {
+  Logprobs logprobs{.logprob = -0.5F, .rank = 1};
+  for (int i = 0; i < count; ++i) logprobs.top.push_back({(token + i) % vocab_size, -0.5F - static_cast<float>(i)});
+  return logprobs;
+}
+
+}  // namespace
+
+Capacity ScriptedExecutor::small_capacity() {
+  return {.rows = 8,
+          .step_tokens = 64,
+          .model_len = 512,
+          .blocks = 256,
+          .depth = 2,
+          .vocab_size = 100,
+          .max_logprobs = 20,
+          .groups = {{.layers = 1, .block_tokens = 4}}};
+}
+
+Token ScriptedExecutor::default_token(std::span<const Token> history, const SamplingParams& sampling, int vocab_size) {
+  uint64_t hash = hash_of(history);
+  if (sampling.temperature > 0) {
+    hash = mix(mix(hash, sampling.seed), sampling.top_k);
+    for (const float value : {sampling.temperature, sampling.top_p, sampling.min_p}) {
+      hash = mix(hash, std::bit_cast<uint32_t>(value));
+    }
+  }
+  return static_cast<Token>((hash >> 16) % vocab_size);
+}
+
+std::vector<float> ScriptedExecutor::logits_after(std::span<const Token> history, int vocab_size) {
+  const uint64_t hash = hash_of(history);
+  std::vector<float> logits(vocab_size);
+  for (int token = 0; token < vocab_size; ++token) logits[token] = static_cast<float>(mix(hash, token) >> 52) / 512;
+  return logits;
+}
+
+ScriptedExecutor::ScriptedExecutor(Capacity capacity, Script script)
+    : capacity_(std::move(capacity)),
+      script_(std::move(script)),
+      block_tokens_(capacity_.groups.at(0).block_tokens),
+      rows_(capacity_.rows),
+      blocks_(capacity_.blocks) {}
+
+void ScriptedExecutor::forward(const StepPlan& plan) {
+  if (script_.on_forward) script_.on_forward(plan);
+  require(unsampled_.empty(), "forward came twice without sample");
+  require(in_flight() < capacity_.depth, "too many steps are in flight");
+  require(!plan.work.empty(), "a plan has no work");
+  ++started_;
+  for (const RowInit& init : plan.admitted) admit(init);
+  for (const BlockGrant& entry : plan.blocks) grant(entry);
+  int tokens = 0;
+  for (const Work& work : plan.work) {
+    store(work);
+    tokens += work.tokens;
+  }
+  require(tokens <= capacity_.step_tokens, "a plan is over the token budget");
+  unsampled_ = plan.work;
+  if (script_.duration) busy_until_ = std::max(busy_until_, std::chrono::steady_clock::now()) + script_.duration(plan);
+}
+
+void ScriptedExecutor::sample() {
+  require(!unsampled_.empty(), "sample came without forward");
+  Step step{.end = busy_until_};
+  for (const Work& work : std::exchange(unsampled_, {})) step.result.rows.push_back(finish(work));
+  steps_.push_back(std::move(step));
+}
+
+StepResult ScriptedExecutor::wait() {
+  if (script_.on_wait) script_.on_wait();
+  require(!steps_.empty(), "wait came with no step in flight");
+  Step step = std::move(steps_.front());
+  steps_.pop_front();
+  std::this_thread::sleep_until(step.end);
+  ++awaited_;
+  for (const RowResult& result : step.result.rows) {
+    if (!result.failed) continue;
+    rows_[result.row].admission = 0;
+    for (const TableEntry& entry : rows_[result.row].table) blocks_[entry.block].suspect = true;
+  }
+  return std::move(step.result);
+}
+
+ScriptedExecutor::RowState& ScriptedExecutor::row_at(Row row) {
+  require(row >= 0 && row < capacity_.rows, "a row is out of range");
+  return rows_[row];
+}
+
+void ScriptedExecutor::admit(const RowInit& init) {
+  RowState& row = row_at(init.row);
+  const int given = static_cast<int>(init.tokens.size());
+  require(row.last_use <= awaited_, "a row was given away while a step names it");
+  require(given <= capacity_.model_len, "a row is longer than the model");
+  require(init.cached >= 0 && init.cached < given && init.cached % block_tokens_ == 0, "a cached count is wrong");
+  require(init.sampling.logprobs <= capacity_.max_logprobs, "a row asks for too many logprobs");
+  for (const Token token : init.tokens) require(token >= 0 && token < capacity_.vocab_size, "a token is out of range");
+  row = {.admission = ++admissions_,
+         .length = init.cached,
+         .given = given,
+         .tokens = init.tokens,
+         .sampling = init.sampling};
+}
+
+void ScriptedExecutor::grant(const BlockGrant& grant) {
+  RowState& row = row_at(grant.row);
+  require(row.admission != 0, "a block went to an empty or failed row");
+  require(grant.group == 0 && grant.block >= 0 && grant.block < capacity_.blocks, "a block is out of range");
+  require(grant.index == std::ssize(row.table), "a block table has a gap, or an entry was replaced");
+  require(grant.index * block_tokens_ < capacity_.model_len, "a block table is longer than the model");
+  Block& block = blocks_[grant.block];
+  if (grant.index < row.length / block_tokens_) {
+    require(!block.suspect, "a failed row's block was shared");
+  } else {
+    require(block.last_use <= awaited_, "a block was given away while a step names it");
+    block = {.slots = std::vector<Slot>(block_tokens_), .owner = row.admission, .grants = block.grants + 1};
+  }
+  block.last_use = started_;
+  row.table.push_back({grant.block, block.grants});
+}
+
+ScriptedExecutor::Block& ScriptedExecutor::block_at(const RowState& row, int position) {
+  require(position / block_tokens_ < std::ssize(row.table), "a position has no block");
+  const TableEntry& entry = row.table[position / block_tokens_];
+  Block& block = blocks_[entry.block];
+  require(block.grants > 0, "a block was read that nothing wrote");
+  require(block.grants == entry.grants, "a row uses a block that went to another");
+  block.last_use = started_;
+  return block;
+}
+
+void ScriptedExecutor::store(const Work& work) {
+  RowState& row = row_at(work.row);
+  const int end = row.length + work.tokens;
+  require(row.admission != 0, "work names an empty or failed row");
+  require(std::exchange(row.last_use, started_) != started_, "a row has work twice in one step");
+  require(work.tokens > 0 && end <= std::ssize(row.tokens), "work runs tokens that the row does not have");
+  require(end + (work.sample ? 1 : 0) <= capacity_.model_len, "work runs past the model's length");
+  require(work.length_bound >= end && work.length_bound <= capacity_.model_len, "a length bound is wrong");
+  require(work.logits >= 0 && work.logits <= work.tokens, "work asks for logits of tokens that it does not run");
+  uint64_t history = hash_of(std::span(row.tokens).first(row.length));
+  for (; row.length < end; ++row.length) {
+    Block& block = block_at(row, row.length);
+    require(block.owner == row.admission, "a row wrote into a block that is not its own");
+    history = mix(history, row.tokens[row.length]);
+    block.slots[row.length % block_tokens_] = {row.tokens[row.length], history};
+  }
+}
+
+std::vector<Token> ScriptedExecutor::read_history(const RowState& row) {
+  std::vector<Token> tokens(row.length);
+  uint64_t history = 0;
+  for (int position = 0; position < row.length; ++position) {
+    const Slot& slot = block_at(row, position).slots[position % block_tokens_];
+    history = mix(history, row.tokens[position]);
+    require(slot.history == history, "the cache does not hold a row's history");
+    tokens[position] = slot.token;
+  }
+  return tokens;
+}
+
+// Runs after every row of the step has stored, as attention does.
+RowResult ScriptedExecutor::finish(const Work& work) {
+  RowState& row = rows_[work.row];
+  const std::vector<Token> history = read_history(row);
+  const Context context{history, row.given, row.sampling};
+  RowResult result{.row = work.row};
+  result.failed = (work.sample || work.logits > 0) && script_.fails && script_.fails(context);
+  for (int length = row.length - work.logits + 1; length <= row.length; ++length) {
+    const std::vector<float> logits = logits_after(context.history.first(length), capacity_.vocab_size);
+    result.logits.insert(result.logits.end(), logits.begin(), logits.end());
+  }
+  if (!work.sample) return result;
+
+  if (row.length == std::ssize(row.tokens)) {
+    // A failed row gets a token too, since the next step may already be planned.
+    Token token = 0;
+    if (!result.failed) {
+      token =
+          script_.next_token ? script_.next_token(context) : default_token(history, row.sampling, capacity_.vocab_size);
+    }
+    row.tokens.push_back(token);
+  }
+  if (result.failed) return result;
+  result.tokens.push_back(row.tokens[row.length]);
+  if (row.sampling.logprobs >= 0) {
+    result.logprobs.push_back(logprobs_around(result.tokens.back(), row.sampling.logprobs, capacity_.vocab_size));
+  }
+  return result;
+}
+
+}  // namespace quire
