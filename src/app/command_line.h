@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "app/perplexity.h"
+#include "app/serve.h"
+#include "app/vllm_settings.h"
+#include "base/log.h"
+
+namespace quire {
+
+struct Command {
+  std::variant<std::string, ServeOptions, PerplexityOptions> action;  // a string is to be printed: help or the version
+  log::Level log_level = log::Level::info;
+  std::vector<std::string> notices;  // about settings that were accepted and do nothing
+};
+
+// `words` follow the program's name. Throws Error, which names the flag or the variable, for all that it refuses.
+Command parse_command_line(const std::vector<std::string>& words, Environment environment);
+
+}  // namespace quire

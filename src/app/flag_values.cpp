@@ -1,0 +1,66 @@
+#include "app/flag_values.h"
+
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <optional>
+
+namespace quire {
+namespace {
+
+template <class T>
+std::optional<T> number(std::string_view text) {
+  T value{};
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error != std::errc() || end != text.end()) return std::nullopt;
+  return value;
+}
+
+}  // namespace
+
+int64_t parse_integer(std::string_view text, int64_t least, int64_t most) {
+  const auto value = number<int64_t>(text);
+  if (!value || *value < least || *value > most) fail("'{}' is not a whole number from {} to {}", text, least, most);
+  return *value;
+}
+
+int64_t parse_size(std::string_view text, int64_t most) {
+  constexpr std::string_view kUnits = "kmgtKMGT";
+  const size_t unit = text.empty() ? kUnits.npos : kUnits.find(text.back());
+  if (unit == kUnits.npos) return parse_integer(text, 1, most);
+
+  const bool binary = unit >= 4;
+  const std::string_view digits = text.substr(0, text.size() - 1);
+  if (binary && digits.find('.') != digits.npos) fail("'{}' has a fraction, which only k, m, g and t allow", text);
+  const double size = std::round(number<double>(digits).value_or(0) * std::pow(binary ? 1024 : 1000, unit % 4 + 1));
+  if (!(size >= 1 && size < static_cast<double>(most) + 1)) fail("'{}' is not a size from 1 to {}", text, most);
+  return static_cast<int64_t>(size);
+}
+
+double parse_share(std::string_view text) {
+  const double value = number<double>(text).value_or(0);
+  if (!(value > 0 && value <= 1)) fail("'{}' is not a number above 0 and at most 1", text);
+  return value;
+}
+
+std::vector<std::string> split_words(std::string_view text) {
+  std::vector<std::string> words;
+  bool in_word = false;
+  char quote = 0;
+  for (const char c : text) {
+    if (!quote && std::isspace(static_cast<unsigned char>(c))) {
+      in_word = false;
+      continue;
+    }
+    if (!std::exchange(in_word, true)) words.emplace_back();
+    if (quote ? c == quote : c == '\'' || c == '"') {
+      quote = quote ? '\0' : c;
+    } else {
+      words.back() += c;
+    }
+  }
+  if (quote) fail("a {} is never closed", quote);
+  return words;
+}
+
+}  // namespace quire
