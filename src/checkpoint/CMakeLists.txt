@@ -1,0 +1,1 @@
+quire_module(checkpoint LIBRARIES deps_openssl deps_pcre2)

@@ -1,0 +1,84 @@
+#include "checkpoint/checkpoint.h"
+
+#include <fmt/ranges.h>
+
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "checkpoint/files.h"
+
+namespace quire {
+namespace {
+
+Tensor view(std::string_view name, const StoredTensor& stored) {
+  constexpr std::pair<std::string_view, DType> kTypes[] = {
+      {"BF16", DType::bf16}, {"F16", DType::f16}, {"F32", DType::f32}, {"F8_E4M3", DType::e4m3}, {"I32", DType::i32}};
+  for (const auto& [spelling, dtype] : kTypes) {
+    if (stored.dtype != spelling) continue;
+    Tensor tensor{const_cast<std::byte*>(stored.data), dtype, 1, 1};
+    for (const int64_t size : stored.shape) tensor.rows *= std::exchange(tensor.cols, size);
+    return tensor;
+  }
+  fail("the tensor {} has the type {}, which is not supported", name, stored.dtype);
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(std::filesystem::path folder, const CheckpointOptions& options)
+    : folder_(std::move(folder)),
+      config_(read_model_config(folder_, options.hf_overrides)),
+      quantization_(Quantization::read(folder_, options.hf_overrides)) {
+  if (options.weights) open_weights();
+}
+
+void Checkpoint::open_weights() {
+  using namespace checkpoint;
+  if (is_file(folder_ / kIndexFile)) return open_shards(folder_ / kIndexFile);
+  if (!is_file(folder_ / kWeightsFile)) refuse_contents(folder_.string(), kWeightsFile, list_folder(folder_));
+  tensors_ = files_.emplace_back(folder_ / kWeightsFile).tensors();
+}
+
+void Checkpoint::open_shards(const std::filesystem::path& index) {
+  for (const auto& [shard, names] : checkpoint::read_index(index)) {
+    const std::filesystem::path path = folder_ / shard;
+    if (!checkpoint::is_file(path)) fail("{} is missing, though {} lists it", path.string(), checkpoint::kIndexFile);
+    StoredTensors held = files_.emplace_back(path).tensors();
+    for (const std::string& name : names) {
+      if (!held.contains(name))
+        fail("{} lacks {}, though {} places it there", path.string(), name, checkpoint::kIndexFile);
+      tensors_.insert(held.extract(name));
+    }
+    if (!held.empty()) {
+      log::warning("Ignoring {} tensor(s) in {} that the index does not place there, such as {}", held.size(), shard,
+                   held.begin()->first);
+    }
+  }
+}
+
+std::vector<std::string> Checkpoint::names() const {
+  std::vector<std::string> names;
+  names.reserve(tensors_.size());
+  for (const auto& entry : tensors_) names.push_back(entry.first);
+  return names;
+}
+
+const StoredTensor& Checkpoint::stored(std::string_view name) const {
+  const auto found = tensors_.find(name);
+  if (found == tensors_.end()) fail("the checkpoint in {} has no tensor {}", folder_.string(), name);
+  return found->second;
+}
+
+const Shape& Checkpoint::shape(std::string_view name) const { return stored(name).shape; }
+
+Tensor Checkpoint::find(std::string_view name) const { return contains(name) ? view(name, stored(name)) : Tensor{}; }
+
+Tensor Checkpoint::get(std::string_view name, const Shape& expected) const {
+  const StoredTensor& tensor = stored(name);
+  if (tensor.shape != expected) {
+    fail("the tensor {} has the shape {}, but config.json implies {}", name, tensor.shape, expected);
+  }
+  return view(name, tensor);
+}
+
+}  // namespace quire
