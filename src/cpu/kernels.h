@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/ops.h"
+
+// What simd/ provides for each instruction set, and the layouts that it works on. A kernel is one thread's piece of an
+// op. It takes memory of any alignment.
+namespace quire::cpu {
+
+// Weights lie in panels of kPanel outputs, the last padded with zeros. A panel is [inputs, kPanel] for float32 and
+// float16, and [inputs / 2, kPanel, 2] for bfloat16 and E4M3.
+inline constexpr int kPanel = 64;
+inline constexpr int kBlockRows = 264;    // of input, in one PanelProduct
+inline constexpr int kBlockInputs = 512;  // of a panel, kept in the core's cache while those rows pass
+
+// A page holds, for each KV head, keys as [block_tokens / kKeyGroup, head_size, kKeyGroup] and then values as
+// [block_tokens, head_size].
+inline constexpr int kKeyGroup = 16;
+inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kKeyTile = 64;    // positions in one step of the running softmax
+inline constexpr int kQueryTile = 96;  // queries in one AttentionTask
+inline constexpr int kMaxLanes = 16;   // floats in the widest vector
+
+// out = (in panel) * row_scales * scales + bias, for up to kBlockRows rows.
+struct PanelProduct {
+  Tensor in;                          // float32, or bfloat16 for a paired layout if the kernels have `bf16_dot`
+  const float* row_scales = nullptr;  // [rows]; used only with `scales`
+  const std::byte* panel = nullptr;
+  DType weight_type = DType::f32;
+  const float* scales = nullptr;  // [outputs of the layer, padded], or null
+  const float* bias = nullptr;    // likewise
+  int64_t first_output = 0;
+  Tensor out;  // whole rows
+};
+
+// A sequence's queries for one KV head are numbered token * (heads / kv_heads) + head in the group.
+struct AttentionTask {
+  int32_t seq;
+  int32_t first_query;
+};
+
+// One worker's memory.
+union alignas(64) Scratch {
+  struct {
+    float weights[kBlockInputs * kPanel];
+    float sums[kBlockRows * kPanel];
+  } product;
+  struct {
+    float queries[kQueryTile * kMaxHeadSize];
+    float keys[kMaxHeadSize * kKeyTile];
+    float values[kKeyTile * kMaxHeadSize];
+    float scores[kQueryTile * kKeyTile];
+    float outputs[kQueryTile * kMaxHeadSize];
+    float totals[kQueryTile * kMaxLanes];
+    float peaks[kQueryTile];
+  } attention;
+};
+
+struct Kernels {
+  bool bf16_dot;  // bfloat16 and E4M3 are multiplied as pairs of bfloat16
+
+  void (*convert)(const void* from, DType from_type, void* to, DType to_type, int64_t count);
+  // Writes E4M3 and returns the scale.
+  float (*quantize)(const void* from, DType from_type, ActFormat format, void* to, int64_t count);
+
+  // These write the model's type to `out`, whatever format `args` asks for.
+  void (*add_norm)(const AddNormArgs& args, int64_t token, const Tensor& out);
+  void (*silu_mul)(const SiluMulArgs& args, int64_t token, const Tensor& out);
+  void (*attend)(const AttendArgs& args, AttentionTask task, int kv_head, const Tensor& out, Scratch& scratch);
+
+  void (*rope_store)(const RopeStoreArgs& args, int64_t token);
+  void (*multiply_panel)(const PanelProduct& product, Scratch& scratch);
+
+  float (*largest)(const float* values, int64_t count);  // NaN if any is
+  // The sum of exp((value - peak) / temperature), where no value is above `peak`.
+  double (*sum_exp)(const float* values, int64_t count, float peak, float temperature);
+};
+
+namespace baseline {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace avx512_bf16 {
+extern const Kernels kKernels;
+}
+
+}  // namespace quire::cpu

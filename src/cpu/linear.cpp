@@ -1,0 +1,146 @@
+#include "cpu/linear.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/error.h"
+
+namespace quire::cpu {
+namespace {
+
+DType weight_type(const LayerDesc& layer) { return layer.weights == WeightFormat::wide ? layer.dtype : DType::e4m3; }
+
+bool paired(DType weights) { return weights == DType::bf16 || weights == DType::e4m3; }
+
+// What the kernel takes as input.
+DType operand_type(const Kernels& kernels, const LayerDesc& layer) {
+  return kernels.bf16_dot && paired(weight_type(layer)) ? DType::bf16 : DType::f32;
+}
+
+int64_t panel_bytes(const LayerDesc& layer) { return layer.inputs * kPanel * size_of(weight_type(layer)); }
+
+void check_shard(const LayerDesc& layer, WeightShard shard) {
+  int64_t outputs = 0;
+  for (const WeightPart& part : shard) {
+    QUIRE_CHECK(part.values.cols == layer.inputs);
+    QUIRE_CHECK(!part.bias || part.bias.count() == part.values.rows);
+    if (part.values.dtype == DType::e4m3) {
+      QUIRE_CHECK(layer.weights != WeightFormat::wide);
+      QUIRE_CHECK(part.scales.size() == 1 || std::ssize(part.scales) == part.values.rows);
+    } else {
+      QUIRE_CHECK(layer.weights != WeightFormat::fp8_tensor);
+    }
+    outputs += part.values.rows;
+  }
+  QUIRE_CHECK(outputs == layer.outputs);
+}
+
+template <int64_t kBytes>
+void spread(const std::byte* row, int64_t row_bytes, std::byte* panel, int64_t col) {
+  for (int64_t line = 0; line < row_bytes / kBytes; ++line) {
+    std::memcpy(panel + (line * kPanel + col) * kBytes, row + line * kBytes, kBytes);
+  }
+}
+
+void pack_panel(const Kernels& kernels, WeightShard shard, int64_t index, const PackedWeight& packed) {
+  const LayerDesc& layer = packed.choice.layer;
+  const DType type = weight_type(layer);
+  std::byte* panel = packed.values.as<std::byte>() + index * panel_bytes(layer);
+  std::vector<std::byte> converted(layer.inputs * size_of(type));
+  const int64_t first = index * kPanel;
+  const int64_t count = std::min<int64_t>(kPanel, layer.outputs - first);
+  if (count < kPanel) std::memset(panel, 0, panel_bytes(layer));
+
+  auto part = shard.begin();
+  for (int64_t col = 0, row = first; col < count; ++col, ++row) {
+    for (; row >= part->values.rows; ++part) row -= part->values.rows;
+    const Tensor source = part->values.slice(row, 1);
+    if (type == DType::e4m3) {
+      const float scale = source.dtype == type ? part->scales[part->scales.size() == 1 ? 0 : row]
+                                               : kernels.quantize(source.data, source.dtype, {ActFormat::fp8_token},
+                                                                  converted.data(), source.cols);
+      if (!std::isfinite(scale)) fail("row {} of a weight matrix has the FP8 scale {}", row, scale);
+      packed.scales.as<float>()[first + col] = scale;
+    } else if (source.dtype != type) {
+      kernels.convert(source.data, source.dtype, converted.data(), type, source.cols);
+    }
+    const std::byte* values = source.dtype == type ? source.as<std::byte>() : converted.data();
+    (type == DType::f32 || type == DType::bf16 ? spread<4> : spread<2>)(values, std::ssize(converted), panel, col);
+  }
+}
+
+}  // namespace
+
+PackedWeight Linear::pack(const Choice& choice, WeightShard shard, FunctionRef<Buffer(int64_t bytes)> allocate) {
+  const LayerDesc& layer = choice.layer;
+  check_shard(layer, shard);
+  const int64_t panels = ceil_div(layer.outputs, kPanel);
+  const auto zeros_by_output = [&] {
+    Buffer buffer = allocate(panels * kPanel * size_of(DType::f32));
+    std::memset(buffer.data(), 0, buffer.bytes());
+    return buffer;
+  };
+
+  PackedWeight packed = {.choice = choice, .values = allocate(panels * panel_bytes(layer))};
+  prefer_huge_pages(packed.values);
+  if (layer.weights != WeightFormat::wide) packed.scales = zeros_by_output();
+  workers_.pool.for_each(panels,
+                         [&](int64_t index, int /*worker*/) { pack_panel(workers_.kernels, shard, index, packed); });
+
+  int64_t first = 0;
+  for (const WeightPart& part : shard) {
+    if (part.bias) {
+      if (!packed.bias.data()) packed.bias = zeros_by_output();
+      to_floats(part.bias.data, part.bias.dtype, std::span(packed.bias.as<float>() + first, part.values.rows));
+    }
+    first += part.values.rows;
+  }
+
+  const DType operand = operand_type(workers_.kernels, layer);
+  const int64_t room = operand == weight_type(layer) ? 0 : kPassRows * layer.inputs * size_of(operand);
+  if (room > converted_.bytes()) converted_ = reserve(room);
+  return packed;
+}
+
+void Linear::run(const LinearArgs& args) {
+  const Kernels& kernels = workers_.kernels;
+  const PackedWeight& weight = *args.weight;
+  const LayerDesc& layer = weight.choice.layer;
+  const Tensor& values = args.in.values;
+  QUIRE_CHECK(values.dtype == weight_type(layer) && values.cols == layer.inputs && args.out.cols == layer.outputs);
+  const DType operand = operand_type(kernels, layer);
+  const int64_t panels = ceil_div(layer.outputs, kPanel);
+
+  for (int64_t pass = 0; pass < values.rows; pass += kPassRows) {
+    Tensor in = values.slice(pass, std::min(kPassRows, values.rows - pass));
+    if (in.dtype != operand) {
+      const Tensor copy = converted_.view(operand, in.rows, in.cols);
+      workers_.for_rows(in.rows, in.cols, [&](int64_t row) {
+        kernels.convert(in.slice(row, 1).data, in.dtype, copy.slice(row, 1).data, operand, in.cols);
+      });
+      in = copy;
+    }
+    if (args.in.format.kind == ActFormat::fp8_static) std::fill_n(static_scales_.data(), in.rows, args.in.format.scale);
+    const float* row_scales =
+        args.in.format.kind == ActFormat::fp8_token ? args.in.scales + pass : static_scales_.data();
+
+    // Panels go fastest, so that a block of input stays in each core's cache.
+    workers_.pool.for_each(ceil_div(in.rows, kBlockRows) * panels, [&](int64_t index, int worker) {
+      const int64_t panel = index % panels;
+      const int64_t row = index / panels * kBlockRows;
+      const int64_t rows = std::min<int64_t>(kBlockRows, in.rows - row);
+      kernels.multiply_panel({.in = in.slice(row, rows),
+                              .row_scales = row_scales + row,
+                              .panel = weight.values.as<std::byte>() + panel * panel_bytes(layer),
+                              .weight_type = weight_type(layer),
+                              .scales = weight.scales.as<float>(),
+                              .bias = weight.bias.as<float>(),
+                              .first_output = panel * kPanel,
+                              .out = args.out.slice(pass + row, rows)},
+                             workers_.scratch(worker));
+    });
+  }
+}
+
+}  // namespace quire::cpu

@@ -1,0 +1,144 @@
+#pragma once
+
+#include "cpu/simd/vector.h"
+
+// The register tile under every matrix product. Each sum has one lane to itself and takes its terms in order, so the
+// way that a product is cut into tiles never changes a result.
+namespace quire::cpu::QUIRE_ISA {
+
+inline constexpr int kTileRows = 6;
+inline constexpr int kTileVecs = HWY_ARCH_X86 && kLanes < 16 ? 2 : 4;  // for 16 or 32 registers
+
+// Each layout of the right-hand matrix is read a line at a time. A line holds kBytes for each column, and meets kDepth
+// 32-bit words of a left-hand row; `load` gives the columns' partners for one of these words.
+struct F32Lines {
+  static constexpr int64_t kBytes = 4;
+  static constexpr int64_t kDepth = 1;
+  static HWY_INLINE Vec load(const std::byte* line, int /*word*/) { return load_bits(kF32, line); }
+  static HWY_INLINE Vec mul_add(Vec left, Vec right, Vec sum) { return hn::MulAdd(left, right, sum); }
+};
+
+struct F16Lines : F32Lines {
+  using Widened = F32Lines;
+  static constexpr int64_t kBytes = 2;
+  static HWY_INLINE Vec load(const std::byte* line, int /*word*/) { return widen_f16(load_bits(kU16, line)); }
+};
+
+#ifdef __AVX512BF16__
+inline constexpr bool kBf16Dot = true;
+
+// Here a word, and a lane, is a pair of bfloat16.
+struct Bf16Lines : F32Lines {
+  static HWY_INLINE Vec mul_add(Vec left, Vec right, Vec sum) {
+    return Vec{_mm512_dpbf16_ps(sum.raw, reinterpret_cast<__m512bh>(left.raw), reinterpret_cast<__m512bh>(right.raw))};
+  }
+};
+
+struct E4m3Lines : Bf16Lines {
+  using Widened = Bf16Lines;
+  static constexpr int64_t kBytes = 2;
+  static HWY_INLINE Vec load(const std::byte* line, int /*word*/) {
+    // By a code's low five bits: the subnormals, and the NaN last.
+    alignas(64) static constexpr int16_t kSpecial[32] = {
+        0, 0x3b00, 0x3b80, 0x3bc0, 0x3c00, 0x3c20, 0x3c40, 0x3c60, 0, 0, 0, 0, 0, 0, 0, 0,
+        0, 0,      0,      0,      0,      0,      0,      0,      0, 0, 0, 0, 0, 0, 0, 0x7fc0};
+    const hn::Repartition<int16_t, Floats> tag;
+    const auto code = hn::PromoteTo(tag, load_bits(hn::Rebind<int8_t, decltype(tag)>(), line));
+    const auto magnitude = hn::And(code, hn::Set(tag, 0x7f));
+    const auto normal = hn::Add(hn::ShiftLeft<4>(magnitude), hn::Set(tag, 120 << 7));
+    const __mmask32 special = _mm512_cmpge_epu16_mask(hn::Sub(magnitude, hn::Set(tag, 8)).raw, hn::Set(tag, 119).raw);
+    const decltype(code) bits{
+        _mm512_mask_permutexvar_epi16(normal.raw, special, code.raw, hn::Load(tag, kSpecial).raw)};
+    return hn::BitCast(kF32, hn::OrAnd(bits, code, hn::SignBit(tag)));
+  }
+};
+#else
+inline constexpr bool kBf16Dot = false;
+
+struct Bf16Lines : F32Lines {
+  using Widened = F32Lines;
+  static constexpr int64_t kDepth = 2;
+  static HWY_INLINE Vec load(const std::byte* line, int word) {
+    const auto pairs = load_bits(kU32, line);
+    return hn::BitCast(kF32, word == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(kU32, 0xffff0000U)));
+  }
+};
+
+struct E4m3Lines : Bf16Lines {
+  static constexpr int64_t kBytes = 2;
+  static HWY_INLINE Vec load(const std::byte* line, int word) {
+    const auto pairs = load_bits(kU16, line);
+    return widen_e4m3(word == 0 ? hn::ShiftLeft<8>(pairs) : pairs);
+  }
+};
+#endif
+
+// sums = left right, or sums += left right. `right` and `sums` have `cols` columns, a multiple of kPanel.
+struct Operands {
+  const void* left;
+  int64_t left_stride;  // in words
+  const void* right;
+  int64_t lines;
+  float* sums;
+  int64_t cols;
+  bool add;
+};
+
+template <class Lines, int kRows, int kVecs>
+HWY_NOINLINE void multiply_tile(const Operands& operands, int64_t row, int64_t col) {
+  constexpr int64_t kVecBytes = kLanes * Lines::kBytes;
+  constexpr int64_t kAhead = 2048;  // bytes
+  const int64_t cols = operands.cols;
+  const int64_t stride = operands.left_stride;
+  const auto* left = static_cast<const float*>(operands.left) + row * stride;
+  const auto* right = static_cast<const std::byte*>(operands.right) + col * Lines::kBytes;
+  float* out = operands.sums + row * cols + col;
+
+  Vec sums[kRows][kVecs];
+#pragma GCC unroll 8
+  for (int64_t r = 0; r < kRows; ++r) {
+#pragma GCC unroll 8
+    for (int64_t v = 0; v < kVecs; ++v) {
+      sums[r][v] = operands.add ? hn::LoadU(kF32, out + r * cols + v * kLanes) : hn::Zero(kF32);
+    }
+  }
+  for (int64_t line = operands.lines; line > 0; --line, left += Lines::kDepth, right += cols * Lines::kBytes) {
+#pragma GCC unroll 8
+    for (int64_t byte = 0; byte < kVecs * kVecBytes; byte += 64) __builtin_prefetch(right + kAhead + byte);
+#pragma GCC unroll 2
+    for (int word = 0; word < Lines::kDepth; ++word) {
+      Vec columns[kVecs];
+#pragma GCC unroll 8
+      for (int v = 0; v < kVecs; ++v) columns[v] = Lines::load(right + v * kVecBytes, word);
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; ++r) {
+        float bits;
+        std::memcpy(&bits, left + r * stride + word, sizeof bits);
+#pragma GCC unroll 8
+        for (int v = 0; v < kVecs; ++v) sums[r][v] = Lines::mul_add(splat(bits), columns[v], sums[r][v]);
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int64_t r = 0; r < kRows; ++r) {
+#pragma GCC unroll 8
+    for (int64_t v = 0; v < kVecs; ++v) hn::StoreU(sums[r][v], kF32, out + r * cols + v * kLanes);
+  }
+}
+
+// Rows from `row` up to `end`.
+template <class Lines, int kRows = kTileRows>
+void multiply(const Operands& operands, int64_t row, int64_t end) {
+  // A lone row takes a wider tile, so that enough sums are in flight to keep up with memory.
+  constexpr int kVecs = kRows == 1 ? HWY_MIN(8, kPanel / kLanes) : kTileVecs;
+  for (; row + kRows <= end; row += kRows) {
+    for (int64_t col = 0; col < operands.cols; col += int64_t{kVecs} * kLanes) {
+      multiply_tile<Lines, kRows, kVecs>(operands, row, col);
+    }
+  }
+  if constexpr (kRows > 1) {
+    if (row < end) multiply<Lines, kRows - 1>(operands, row, end);
+  }
+}
+
+}  // namespace quire::cpu::QUIRE_ISA
