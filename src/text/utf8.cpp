@@ -36,6 +36,17 @@ char32_t read_character(std::string_view text, size_t& at) {
   return character;
 }
 
+std::string_view first_character(std::string_view text) {
+  return text.empty() ? text : text.substr(0, character_length(text[0]));
+}
+
+std::string_view last_character(std::string_view text) {
+  if (text.empty()) return text;
+  size_t at = text.size() - 1;
+  while (is_continuation(text[at])) --at;
+  return text.substr(at);
+}
+
 void append_character(std::string& text, char32_t character) {
   if (character < 0x80) {
     text += static_cast<char>(character);

@@ -26,6 +26,10 @@ size_t valid_length(std::string_view text);
 // Reads the character at `at` in valid UTF-8, and moves past it.
 char32_t read_character(std::string_view text, size_t& at);
 
+// Of valid UTF-8. Empty if the text is.
+std::string_view first_character(std::string_view text);
+std::string_view last_character(std::string_view text);
+
 void append_character(std::string& text, char32_t character);
 
 }  // namespace quire::text

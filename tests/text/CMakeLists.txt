@@ -1,1 +1,2 @@
 # The programs that the Python tests in this folder drive.
+quire_test_program(tokenizer_probe SOURCES tokenizer_probe.cpp USES text)
