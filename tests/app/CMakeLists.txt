@@ -1,1 +1,1 @@
-quire_test(app USES app)
+quire_test(app SOURCES ../support/scripted_executor.cpp USES app)
