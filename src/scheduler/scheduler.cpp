@@ -139,28 +139,23 @@ int Scheduler::blocks_due_back(const Sequence& sequence) const {
 }
 
 bool Scheduler::admit(Handle sequence, Draft& draft) {
-  if (draft.budget == 0 || free_rows_.empty()) return false;
   const int blocks = ceil_div(sequence->length, block_tokens_);
   // One spare block for each sequence that will grow, so that what is admitted is not preempted straight away.
   const int spare = draft.growing + (outgrows(*sequence, blocks * block_tokens_) ? 1 : 0);
-  if (pool_.available() <= spare) return false;
+  Sequence::Needs& needs = sequence->needs;
+  const auto fits = [&] { return needs.blocks + spare <= pool_.available() && needs.tokens <= draft.budget; };
+  if (free_rows_.empty() || !fits()) return false;
 
-  // The last token is always run, for its logits.
-  const int reusable = sequence->reads_cache ? (sequence->length - 1) / block_tokens_ : 0;
-  std::vector<BlockId> hits;
-  int needed = blocks;
-  for (int index = 0; index < reusable; ++index) {
-    const BlockId block = pool_.find(key(*sequence, index));
-    if (block == kNoBlock) break;
-    hits.push_back(block);
-    if (pool_.references(block) > 0) --needed;
-  }
-  if (pool_.available() < needed + spare) return false;
+  const std::vector<BlockId> hits = find_prefix(*sequence);
   const int cached = static_cast<int>(hits.size()) * block_tokens_;
   const int rest = sequence->length - cached;
+  needs.blocks = blocks;
+  for (const BlockId block : hits) needs.blocks -= pool_.references(block) > 0 ? 1 : 0;
   // A resumed sequence may have outgrown a whole step, and is then split whatever the setting.
-  if (!config_.chunked_prefill && rest > draft.budget && rest <= capacity_.step_tokens) return false;
+  needs.tokens = config_.chunked_prefill || rest > capacity_.step_tokens ? 1 : rest;
+  if (!fits()) return false;
 
+  needs = {};
   running_.splice(running_.end(), waiting_, sequence);
   sequence->stage = Stage::running;
   sequence->row = free_rows_.back();
@@ -215,6 +210,18 @@ const BlockKey& Scheduler::key(Sequence& sequence, int index) {
     keys.push_back(chain_.next(keys.empty() ? chain_.root() : keys.back(), tokens));
   }
   return keys[index];
+}
+
+// Stops short of the last token, which is always run for its logits.
+std::vector<BlockId> Scheduler::find_prefix(Sequence& sequence) {
+  const int reusable = sequence.reads_cache ? (sequence.length - 1) / block_tokens_ : 0;
+  std::vector<BlockId> hits;
+  for (int index = 0; index < reusable; ++index) {
+    const BlockId block = pool_.find(key(sequence, index));
+    if (block == kNoBlock) break;
+    hits.push_back(block);
+  }
+  return hits;
 }
 
 // Indexes the full blocks whose tokens are known and whose writing is planned. A reader can only come in the same step

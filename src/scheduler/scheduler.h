@@ -66,6 +66,7 @@ class Scheduler {
   int blocks_due_back(const Sequence& sequence) const;
 
   const BlockKey& key(Sequence& sequence, int index);
+  std::vector<BlockId> find_prefix(Sequence& sequence);
   void publish(Sequence& sequence);
 
   void deliver(Handle sequence, RowResult& result, std::vector<TokenEvent>& events);

@@ -18,6 +18,12 @@ struct Sequence {
     ending,     // likewise, then goes
   };
 
+  // To be admitted, as of its last look at the prefix cache. It does not look again until there is this much.
+  struct Needs {
+    int blocks = 1;
+    int tokens = 1;
+  };
+
   Stage stage = Stage::waiting;
   bool open = true;     // has had no last event, and was not cancelled
   bool failed = false;  // its blocks may hold NaN
@@ -39,6 +45,7 @@ struct Sequence {
   std::vector<BlockId> blocks;
   std::vector<BlockKey> keys;  // of the first full blocks of `tokens`, made when first needed
   SamplingParams sampling;
+  Needs needs;
   bool reads_cache = false;
   bool resumed = false;
   int64_t arrival = 0;

@@ -1,0 +1,1 @@
+quire_test(engine SOURCES ../support/scripted_executor.cpp USES engine)

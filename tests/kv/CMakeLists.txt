@@ -1,0 +1,1 @@
+quire_test(kv USES kv)

@@ -1,0 +1,128 @@
+#include <gtest/gtest.h>
+
+#include <set>
+#include <stdexcept>
+#include <vector>
+
+#include "kv/block_pool.h"
+
+namespace quire {
+namespace {
+
+using Blocks = std::vector<BlockId>;
+
+// All in one bucket of the index.
+BlockKey key(uint64_t number) { return {0, 0, 0, number}; }
+
+// Holds new blocks with the keys first, first + 1, and so on.
+Blocks hold(BlockPool& pool, int count, uint64_t first) {
+  Blocks blocks;
+  for (int i = 0; i < count; ++i) {
+    blocks.push_back(pool.allocate());
+    pool.publish(blocks.back(), key(first + i));
+  }
+  return blocks;
+}
+
+Blocks allocate(BlockPool& pool, int count) {
+  Blocks blocks(count);
+  for (BlockId& block : blocks) block = pool.allocate();
+  return blocks;
+}
+
+TEST(KeyChain, AKeyDependsOnEveryTokenAndOnTheParent) {
+  KeyChain chain;
+  const auto next = [&](const BlockKey& parent, const std::vector<Token>& tokens) {
+    return chain.next(parent, tokens);
+  };
+  const BlockKey first = next(chain.root(), {1, 2});
+  EXPECT_EQ(first, next(chain.root(), {1, 2}));
+  const std::set keys{chain.root(),
+                      first,
+                      next(chain.root(), {2, 1}),
+                      next(chain.root(), {1, 2 + (1 << 24)}),
+                      next(chain.root(), {1, 2, 0}),
+                      next(chain.root(), {1, 2, 1, 2}),
+                      next(first, {1, 2})};
+  EXPECT_EQ(keys.size(), 7U);
+  EXPECT_NE(chain.root(), KeyChain().root());
+}
+
+TEST(BlockPool, GivesEmptyThenUntouchedThenIdleBlocks) {
+  BlockPool pool(6);
+  const Blocks cached = hold(pool, 1, 0);
+  const Blocks plain = allocate(pool, 3);
+  EXPECT_EQ(plain, (Blocks{1, 2, 3}));
+  pool.release(cached);
+  pool.release(Blocks{2, 1, 3});
+  EXPECT_EQ(pool.available(), 6);
+  EXPECT_EQ(allocate(pool, 6), (Blocks{1, 2, 3, 4, 5, 0}));
+  EXPECT_THROW(pool.allocate(), std::logic_error);
+}
+
+TEST(BlockPool, EvictsTheOldestChainTailFirst) {
+  BlockPool pool(5);
+  const Blocks older = hold(pool, 3, 0);
+  const Blocks newer = hold(pool, 2, 10);
+  pool.release(older);
+  pool.release(newer);
+  pool.share(older[0]);
+  pool.release(Blocks{older[0]});
+  EXPECT_EQ(allocate(pool, 5), (Blocks{older[2], older[1], newer[1], newer[0], older[0]}));
+}
+
+TEST(BlockPool, S2ARecycledBlockLosesItsKey) {
+  BlockPool pool(3);
+  pool.release(hold(pool, 3, 0));
+  const Blocks recycled = hold(pool, 1, 7);
+  EXPECT_EQ(pool.find(key(2)), kNoBlock);
+  EXPECT_EQ(pool.find(key(7)), recycled[0]);
+  EXPECT_EQ(pool.find(key(0)), 0);
+  EXPECT_EQ(pool.find(key(1)), 1);
+}
+
+TEST(BlockPool, ASharedBlockIsHeldUntilItsLastRelease) {
+  BlockPool pool(1);
+  const Blocks blocks = hold(pool, 1, 0);
+  pool.share(blocks[0]);
+  pool.release(blocks);
+  EXPECT_EQ(pool.available(), 0);
+  pool.release(blocks);
+  EXPECT_EQ(pool.available(), 1);
+  EXPECT_THROW(pool.release(blocks), std::logic_error);
+}
+
+TEST(BlockPool, AHeldCopyReplacesAnIdleOne) {
+  BlockPool pool(3);
+  pool.release(hold(pool, 1, 0));
+  const Blocks copy = hold(pool, 1, 0);
+  EXPECT_EQ(pool.find(key(0)), copy[0]);
+  EXPECT_EQ(pool.allocate(), 0);
+}
+
+TEST(BlockPool, AChainThroughACopyIsStillEvictedTailFirst) {
+  BlockPool pool(3);
+  const Blocks first = hold(pool, 1, 0);
+  const Blocks second = hold(pool, 2, 0);
+  EXPECT_EQ(pool.find(key(0)), first[0]);
+  pool.release(first);
+  pool.release(second);
+  EXPECT_EQ(allocate(pool, 2), (Blocks{first[0], second[1]}));
+  EXPECT_EQ(pool.find(key(0)), second[0]);
+}
+
+TEST(BlockPool, AForgottenBlockNeverReturnsToTheIndex) {
+  BlockPool pool(4);
+  const Blocks blocks = hold(pool, 3, 0);
+  const Blocks copy = hold(pool, 1, 1);
+  pool.forget(blocks[1]);
+  pool.forget(copy[0]);
+  pool.release(blocks);
+  pool.release(copy);
+  EXPECT_EQ(pool.find(key(0)), blocks[0]);
+  EXPECT_EQ(pool.find(key(1)), kNoBlock);
+  EXPECT_EQ(pool.find(key(2)), blocks[2]);
+}
+
+}  // namespace
+}  // namespace quire

@@ -1,0 +1,1 @@
+quire_test(scheduler SOURCES ../support/scripted_executor.cpp USES scheduler)

@@ -1,0 +1,300 @@
+#include <chrono>
+#include <climits>
+#include <random>
+
+#include "base/error.h"
+#include "scheduler/rig.h"
+
+namespace quire {
+namespace {
+
+using Shapes = std::vector<std::vector<int>>;
+
+// Blocks hold 4 tokens. The parameter is the depth.
+class Scheduling : public testing::TestWithParam<int> {
+ protected:
+  static Capacity sized(int blocks, int step_tokens) {
+    Capacity capacity = ScriptedExecutor::small_capacity();
+    capacity.blocks = blocks;
+    capacity.step_tokens = step_tokens;
+    capacity.depth = GetParam();
+    return capacity;
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Depth, Scheduling, testing::Values(1, 2), testing::PrintToStringParamName());
+
+TEST_P(Scheduling, DecodesComeFirstThenChunksInOrderOfArrival) {
+  Rig rig(sized(64, 8));
+  rig.add({.id = 1, .prompt = counting(3), .max_tokens = 4});
+  rig.add({.id = 2, .prompt = counting(15, 10), .max_tokens = 2});
+  rig.add({.id = 3, .prompt = counting(5, 30)});
+  rig.finish();
+  EXPECT_EQ(rig.shapes(), (Shapes{{3, 5}, {1, 7}, {1, 3, 4}, {1, 1, 1}}));
+}
+
+TEST_P(Scheduling, WithoutChunkingAPromptWaitsForRoomAndIsNotPassed) {
+  Rig rig(sized(64, 8), {.chunked_prefill = false});
+  rig.add({.id = 1, .prompt = counting(3), .max_tokens = 2});
+  rig.add({.id = 2, .prompt = counting(8, 10)});
+  rig.add({.id = 3, .prompt = counting(1, 30)});
+  EXPECT_THROW(rig.add({.id = 4, .prompt = counting(9)}), RequestError);
+  rig.finish();
+  EXPECT_EQ(rig.shapes(), (Shapes{{3}, {1}, {8}, {1}}));
+}
+
+TEST_P(Scheduling, AStopTokenIsTheLastAndBeatsTheLength) {
+  Rig rig(sized(64, 8));
+  rig.add({.id = 1, .prompt = {1}, .max_tokens = 9, .stop_tokens = {9, 7}, .forced = {5, 7, 6}});
+  rig.add({.id = 2, .prompt = {1}, .max_tokens = 1, .stop_tokens = {7}, .forced = {7, 7, 7}});
+  rig.finish();
+  EXPECT_EQ(rig.events[1].size(), 2U);
+  EXPECT_EQ(rig.events[2].back().finish, FinishReason::stop);
+  EXPECT_EQ(rig.scheduler.counts().output_tokens, 3);
+}
+
+TEST_P(Scheduling, ForcedTokensRunOneAStep) {
+  Rig rig(sized(64, 8));
+  rig.add({.id = 1, .prompt = counting(2), .max_tokens = 4, .forced = {5, 6, 7}, .logits = Logits::outputs});
+  rig.finish();
+  EXPECT_EQ(rig.shapes(), (Shapes{{2}, {1}, {1}, {1}}));
+}
+
+TEST_P(Scheduling, TheModelsLengthShortensTheOutput) {
+  Capacity capacity = sized(64, 8);
+  capacity.model_len = 12;
+  Rig rig(capacity);
+  rig.add({.id = 1, .prompt = counting(11), .max_tokens = INT_MAX});
+  rig.add({.id = 2, .prompt = counting(8), .max_tokens = 12, .forced = counting(30)});
+  rig.finish();
+  EXPECT_EQ(rig.events[1].size(), 1U);
+  EXPECT_EQ(rig.events[2].size(), 4U);
+}
+
+TEST_P(Scheduling, RequestsOfOneStepShareAPrefixEvenIfItsWriterIsCancelled) {
+  Rig rig(sized(64, 64));
+  for (const RequestId id : {1, 2, 3}) rig.add({.id = id, .prompt = counting(18), .max_tokens = 5});
+  rig.step();
+  EXPECT_EQ(rig.shapes(), (Shapes{{18, 2, 2}}));
+  EXPECT_EQ(rig.scheduler.used_blocks(), 7);
+  rig.cancel(1);
+  rig.finish();
+  EXPECT_EQ(rig.cached(3), 16);
+  EXPECT_EQ(rig.scheduler.counts().prompt_tokens, 54);
+  EXPECT_EQ(rig.scheduler.counts().cached_tokens, 32);
+}
+
+TEST_P(Scheduling, TheNextTurnFindsTheOutputInTheCache) {
+  Rig rig(sized(64, 64));
+  std::vector<Token> prompt = counting(5);
+  rig.add({.id = 1, .prompt = prompt, .max_tokens = 8});
+  rig.finish();
+  for (const TokenEvent& event : rig.events[1]) prompt.push_back(event.token);
+  rig.add({.id = 2, .prompt = prompt});
+  rig.finish();
+  EXPECT_EQ(rig.cached(2), 12);
+}
+
+TEST_P(Scheduling, S2AWholeNumberOfBlocksIsRecomputedAtItsEndAndStaysCached) {
+  Rig rig(sized(6, 64));
+  for (const RequestId id : {1, 2, 3}) {
+    rig.add({.id = id, .prompt = counting(12), .max_tokens = 5, .forced = counting(5, 12)});
+    rig.finish();
+    EXPECT_EQ(rig.cached(id), id == 1 ? 0 : 8);
+  }
+  rig.add({.id = 4, .prompt = counting(17)});
+  rig.finish();
+  EXPECT_EQ(rig.cached(4), 16);
+}
+
+TEST_P(Scheduling, S2EvictionLeavesAChainsHeadAndMatchingEndsAtTheFirstMiss) {
+  Rig rig(sized(5, 64));
+  std::vector<Token> other_head = counting(17);
+  other_head[0] = 99;
+  RequestId id = 0;
+  for (const auto& [prompt, cached] :
+       {std::pair{counting(17), 0}, {counting(9, 50), 0}, {counting(17), 8}, {other_head, 0}, {counting(17), 0}}) {
+    rig.add({.id = ++id, .prompt = prompt});
+    rig.finish();
+    EXPECT_EQ(rig.cached(id), cached) << id;
+  }
+}
+
+TEST_P(Scheduling, S3TheNewestIsPreemptedOnceAndResumesWithItsOwnHistory) {
+  for (const bool prefix_caching : {false, true}) {
+    Rig rig(sized(12, 6), {.prefix_caching = prefix_caching});
+    rig.add({.id = 1, .prompt = counting(4), .max_tokens = 40});
+    rig.add({.id = 2, .prompt = counting(4, 10), .max_tokens = 40, .logits = Logits::all});
+    rig.finish();
+    EXPECT_EQ(rig.scheduler.counts().preemptions, 1);
+    EXPECT_EQ(rig.scheduler.counts().prompt_tokens, 8);
+    std::vector<Token> admitted;
+    for (const StepPlan& plan : rig.plans) {
+      for (const RowInit& init : plan.admitted) admitted.push_back(init.tokens[0]);
+    }
+    EXPECT_EQ(admitted, (std::vector<Token>{0, 10, 10}));
+  }
+}
+
+TEST_P(Scheduling, S3APromptPreemptedHalfWayReportsEachRowOfLogitsOnce) {
+  Rig rig(sized(12, 2));
+  rig.add({.id = 1, .prompt = counting(2), .max_tokens = 30});
+  rig.add({.id = 2, .prompt = counting(36, 10), .max_tokens = 2, .logits = Logits::all});
+  while (rig.scheduler.counts().preemptions == 0) ASSERT_TRUE(rig.step());
+  EXPECT_TRUE(rig.events[2].empty());
+  rig.finish();
+  EXPECT_EQ(rig.events[2].at(0).logits.size(), 36U * 100);
+}
+
+TEST_P(Scheduling, S4APromptOverThePoolIsRefusedAndOneThatFillsItRuns) {
+  Rig rig(sized(4, 8));
+  try {
+    rig.add({.id = 1, .prompt = counting(17)});
+    FAIL();
+  } catch (const RequestError& error) {
+    EXPECT_EQ(error.param(), "input_tokens");
+    EXPECT_NE(std::string(error.what()).find("17 input tokens, but the KV cache holds 16"), std::string::npos);
+  }
+  rig.add({.id = 2, .prompt = counting(16), .max_tokens = 50});
+  rig.add({.id = 3, .prompt = counting(3), .max_tokens = 50});
+  rig.finish();
+  EXPECT_EQ(rig.events[2].size(), 1U);
+  EXPECT_EQ(rig.events[3].size(), 14U);
+}
+
+TEST_P(Scheduling, H2ACancelTakesEffectWithinAStepWhetherQueuedInPrefillOrInDecode) {
+  Rig rig(sized(64, 8));
+  rig.add({.id = 1, .prompt = counting(2), .max_tokens = 100});
+  rig.add({.id = 2, .prompt = counting(60, 10), .max_tokens = 100});
+  rig.add({.id = 3, .prompt = counting(2, 80), .max_tokens = 100});
+  for (int step = 0; step < 3; ++step) rig.step();
+  EXPECT_EQ(rig.scheduler.waiting(), 1);
+  for (const RequestId id : {1, 2, 3, 3, 77}) rig.cancel(id);
+  rig.step();
+  EXPECT_EQ(rig.plans.size(), 3U);
+  EXPECT_EQ(rig.scheduler.used_blocks(), 0);
+  rig.finish();
+}
+
+TEST_P(Scheduling, F7AFailedRowFailsAloneAndLeavesNothingInTheIndex) {
+  Rig rig(sized(64, 64), {}, {.fails = [](const auto& row) { return row.sampling.seed == 13; }});
+  rig.add({.id = 1, .prompt = counting(20), .sampling = {.seed = 13}, .max_tokens = 9, .forced = counting(9, 20)});
+  rig.add({.id = 2, .prompt = counting(10), .max_tokens = 9});
+  rig.finish();
+  EXPECT_EQ(rig.events[1].back().finish, FinishReason::error);
+  EXPECT_EQ(rig.events[2].back().finish, FinishReason::length);
+  rig.add({.id = 3, .prompt = counting(30)});
+  rig.finish();
+  EXPECT_EQ(rig.cached(3), 0);
+}
+
+class RandomTraffic {
+ public:
+  explicit RandomTraffic(int seed) : random_(seed) {}
+
+  int between(int low, int high) { return low + static_cast<int>(random_() % (high - low + 1)); }
+  bool one_in(int count) { return between(1, count) == 1; }
+
+  // Most prompts start with part of an earlier one, and the vocabulary is small, so blocks are often shared or doubled.
+  Request request(RequestId id, int longest, int vocab) {
+    Request request{.id = id, .prompt = earlier_[between(0, static_cast<int>(earlier_.size()) - 1)]};
+    request.prompt.resize(std::min<size_t>(request.prompt.size(), between(0, longest)));
+    const size_t length = between(std::max(1, static_cast<int>(request.prompt.size())), longest);
+    while (request.prompt.empty() || (request.prompt.size() < length && !one_in(10))) {
+      request.prompt.push_back(between(0, vocab - 1));
+    }
+    earlier_.push_back(request.prompt);
+    request.sampling = {.temperature = static_cast<float>(between(0, 2)),
+                        .top_k = between(0, 3),
+                        .seed = static_cast<uint64_t>(between(0, 15)),
+                        .logprobs = between(-1, 2)};
+    request.max_tokens = between(1, 40);
+    if (one_in(3)) request.stop_tokens = {between(0, vocab - 1)};
+    if (one_in(4)) request.forced.assign(between(1, 12), between(0, vocab - 1));
+    if (one_in(3)) request.logits = one_in(2) ? Logits::all : Logits::outputs;
+    return request;
+  }
+
+ private:
+  std::mt19937 random_;
+  std::vector<std::vector<Token>> earlier_{{}};
+};
+
+TEST(Scheduler, S3S5RandomArrivalsCancelsFailuresAndMemoryPressure) {
+  SchedulerCounts total;
+  for (int seed = 0; seed < 600 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    RandomTraffic random(seed);
+    const int block_tokens = 1 << random.between(0, 3);
+    const Capacity capacity{.rows = random.between(1, 10),
+                            .step_tokens = random.between(1, 40),
+                            .model_len = random.between(8, 80),
+                            .blocks = random.between(8, 120) / block_tokens,
+                            .depth = 1 + seed % 3,
+                            .vocab_size = 8,
+                            .max_logprobs = 2,
+                            .groups = {{.layers = 1, .block_tokens = block_tokens}}};
+    const SchedulerConfig config{.prefix_caching = !random.one_in(5), .chunked_prefill = !random.one_in(4)};
+    const int longest = std::min({capacity.model_len - 1, capacity.blocks * block_tokens,
+                                  config.chunked_prefill ? INT_MAX : capacity.step_tokens});
+    Rig rig(capacity, config, {.fails = [](const ScriptedExecutor::Context& row) {
+              return row.sampling.seed == 0 && row.history.size() > 12;
+            }});
+    for (int id = 0; id < 40; ++id) {
+      rig.add(random.request(id, longest, capacity.vocab_size));
+      for (int steps = random.between(0, 8); steps > 0; --steps) {
+        if (random.one_in(15)) rig.cancel(random.between(std::max(0, id - 12), id));
+        ASSERT_TRUE(rig.step() || rig.scheduler.waiting() + rig.scheduler.running() == 0);
+      }
+    }
+    rig.finish();
+    total.preemptions += rig.scheduler.counts().preemptions;
+    total.cached_tokens += rig.scheduler.counts().cached_tokens;
+  }
+  EXPECT_GT(total.preemptions, 1000);
+  EXPECT_GT(total.cached_tokens, 10000);
+}
+
+// The median time to plan and commit a step of 1,024 decodes, of which 64 fill a block.
+double step_microseconds(int context) {
+  constexpr int kRows = 1024;
+  constexpr int kSteps = 101;
+  Scheduler scheduler({.rows = kRows,
+                       .step_tokens = INT_MAX,
+                       .model_len = context + 200,
+                       .blocks = kRows * (context + 200) / 16,
+                       .depth = 1,
+                       .groups = {{.layers = 1, .block_tokens = 16}}},
+                      {});
+  for (int id = 0; id < kRows; ++id) {
+    scheduler.add({.id = static_cast<RequestId>(id),
+                   .prompt = counting(context + id % 16, id),
+                   .max_tokens = INT_MAX,
+                   .stop_tokens = {1, 2}});
+  }
+  std::vector<double> times;
+  for (int step = 0; step < kSteps; ++step) {
+    const auto start = std::chrono::steady_clock::now();
+    const StepPlan plan = scheduler.plan().value();
+    const auto planned = std::chrono::steady_clock::now();
+    StepResult result;
+    for (const Work& work : plan.work) result.rows.push_back({.row = work.row, .tokens = {0}});
+    const auto ran = std::chrono::steady_clock::now();
+    const std::vector<TokenEvent> events = scheduler.commit(std::move(result));
+    const auto spent = planned - start + (std::chrono::steady_clock::now() - ran);
+    times.push_back(std::chrono::duration<double, std::micro>(spent).count());
+    EXPECT_EQ(std::ssize(events), kRows);
+  }
+  std::sort(times.begin(), times.end());
+  return times[kSteps / 2];
+}
+
+TEST(Scheduler, AStepsCostDoesNotGrowWithTheContext) {
+  const double brief = step_microseconds(64);
+  const double lengthy = step_microseconds(8192);
+  fmt::print("A step of 1,024 rows: {:.0f} us at 64 tokens a row, {:.0f} us at 8,192\n", brief, lengthy);
+  EXPECT_LT(lengthy, 8 * brief);  // of 128 times, with room for a busy machine
+}
+
+}  // namespace
+}  // namespace quire
