@@ -9,7 +9,8 @@ foreach(object ${OBJECTS})
   execute_process(COMMAND "${NM}" --extern-only --defined-only "${object}" OUTPUT_VARIABLE symbols
                   COMMAND_ERROR_IS_FATAL ANY)
   string(REGEX MATCHALL " [TW] [^\n]+" functions "${symbols}")
-  list(FILTER functions EXCLUDE REGEX "5quire3cpu${length}${name}")
+  # Highway has a namespace for each of its targets too.
+  list(FILTER functions EXCLUDE REGEX "5quire3cpu${length}${name}|3hwy[0-9]+N_")
   if(functions)
     message(FATAL_ERROR "the ${name} kernels define shared functions:${functions}")
   endif()
