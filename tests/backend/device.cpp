@@ -1,0 +1,188 @@
+#include "backend/device.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace quire::test {
+namespace {
+
+constexpr int64_t kGuardBytes = 256;
+
+// NaN if the two disagree about where the NaNs are.
+double relative_error(ConstRow got, ConstRow want) {
+  double error = 0;
+  double norm = 0;
+  for (size_t i = 0; i < want.size(); ++i) {
+    if (std::isnan(got[i]) && std::isnan(want[i])) continue;
+    error += (got[i] - want[i]) * (got[i] - want[i]);
+    norm += want[i] * want[i];
+  }
+  return error == 0 ? 0 : std::sqrt(error / norm);
+}
+
+size_t worst_column(ConstRow got, ConstRow want) {
+  size_t worst = 0;
+  double largest = 0;
+  for (size_t i = 0; i < want.size(); ++i) {
+    if (std::isnan(got[i]) != std::isnan(want[i])) return i;
+    if (const double error = std::abs(got[i] - want[i]); error > largest) {
+      largest = error;
+      worst = i;
+    }
+  }
+  return worst;
+}
+
+// `best` is the nearest that the output's format can come to `want`, if its error is allowed on top.
+bool compare(const std::string& what, const Matrix& got, const Matrix& want, const Matrix* best, double allowed,
+             int64_t width) {
+  if (width == 0) width = want.cols;
+  int64_t failures = 0;
+  int64_t nans = 0;
+  double worst = 0;
+  std::string first;
+  std::string last;
+  for (int64_t row = 0; row < want.rows; ++row) {
+    for (int64_t start = 0; start < want.cols; start += width) {
+      const ConstRow a = got[row].subspan(start, width);
+      const ConstRow b = want[row].subspan(start, width);
+      const double limit = allowed + (best ? relative_error((*best)[row].subspan(start, width), b) : 0);
+      const double error = relative_error(a, b);
+      if (error <= limit) continue;
+      nans += std::isnan(error) ? 1 : 0;
+      worst = std::max(worst, error);
+      last = width == want.cols ? fmt::format("row {}", row) : fmt::format("row {} head {}", row, start / width);
+      if (failures++ > 0) continue;
+      const size_t col = worst_column(a, b);
+      first =
+          fmt::format("{}: error {:.3g} > {:.3g}, [{}] is {:.5g} for {:.5g}", last, error, limit, col, a[col], b[col]);
+    }
+  }
+  if (failures == 0) return true;
+  report(fmt::format("{}: {} of {} wrong ({} by NaN, worst error {:.3g})\n  first {}; last {}", what, failures,
+                     want.rows * (want.cols / width), nans, worst, first, last));
+  return false;
+}
+
+}  // namespace
+
+double tolerance(DType type) {
+  switch (type) {
+    case DType::bf16: return 0x1p-7;
+    case DType::f16: return 0x1p-10;
+    default: return 5e-5;
+  }
+}
+
+bool expect_close(const std::string& what, const Matrix& got, const Matrix& want, double allowed, int64_t width) {
+  return compare(what, got, want, nullptr, allowed, width);
+}
+
+std::string describe(ActFormat format) {
+  if (format.kind == ActFormat::wide) return "wide";
+  return format.kind == ActFormat::fp8_static ? "fp8_static" : "fp8_token";
+}
+
+std::vector<std::byte> encode(ConstRow values, DType type) {
+  std::vector<std::byte> bytes(values.size() * size_of(type));
+  from_floats(std::vector<float>(values.begin(), values.end()), type, bytes.data());
+  return bytes;
+}
+
+void Device::finish() const {
+  const auto fence = backend_.make_fence();
+  fence->record();
+  fence->wait();
+}
+
+void* Device::filled(int64_t bytes, uint8_t value) {
+  bytes = std::max<int64_t>(bytes, 1);
+  void* data = buffers_.emplace_back(backend_.allocate(bytes)).data();
+  backend_.fill(data, value, bytes);
+  return data;
+}
+
+void* Device::host(int64_t bytes) {
+  bytes = std::max<int64_t>(bytes, 1);
+  return std::memset(buffers_.emplace_back(backend_.allocate_host(bytes)).data(), 0x7f, bytes);
+}
+
+Tensor Device::input(const Matrix& values, DType type) {
+  return {array(encode(values.values, type)), type, values.rows, values.cols};
+}
+
+Activation Device::input(Matrix& values, DType type, ActFormat format) {
+  if (format.kind == ActFormat::wide) return {.values = input(values, type)};
+  Matrix stored = values;
+  std::vector<float> scales(values.rows, format.scale);
+  for (int64_t row = 0; row < values.rows; ++row) {
+    if (format.kind == ActFormat::fp8_token) scales[row] = token_scale(values[row]);
+    round_all(values[row], DType::e4m3, scales[row]);
+    for (int64_t col = 0; col < values.cols; ++col) stored[row][col] = values[row][col] / scales[row];
+  }
+  return {.values = input(stored, DType::e4m3),
+          .scales = format.kind == ActFormat::fp8_token ? array(scales) : nullptr,
+          .wide = output(values.rows, values.cols, type),
+          .format = format};
+}
+
+void Device::write(const Tensor& tensor, const Matrix& values) const {
+  write(tensor.as<std::byte>(), encode(values.values, tensor.dtype));
+}
+
+Matrix Device::read(const Tensor& tensor) const {
+  std::vector<float> floats(tensor.count());
+  to_floats(read(tensor.as<std::byte>(), tensor.bytes()).data(), tensor.dtype, floats);
+  Matrix result(tensor.rows, tensor.cols);
+  std::ranges::copy(floats, result.values.begin());
+  return result;
+}
+
+Tensor Device::output(int64_t rows, int64_t cols, DType type) {
+  return {filled(rows * cols * size_of(type) + kGuardBytes), type, rows, cols};
+}
+
+Activation Device::output(int64_t rows, int64_t cols, DType type, ActFormat format) {
+  if (format.kind == ActFormat::wide) return {.values = output(rows, cols, type)};
+  return {.values = output(rows, cols, DType::e4m3),
+          .scales = format.kind == ActFormat::fp8_token ? output(rows, 1, DType::f32).as<float>() : nullptr,
+          .wide = output(rows, cols, type),
+          .format = format};
+}
+
+void Device::expect_guard(const std::string& what, const Tensor& tensor) const {
+  if (tensor && std::ranges::count(read(tensor.as<uint8_t>() + tensor.bytes(), kGuardBytes), kPoison) != kGuardBytes) {
+    report(
+        fmt::format("{}: wrote past the end of its {} x {} {} output", what, tensor.rows, tensor.cols, tensor.dtype));
+  }
+}
+
+bool Device::expect(const std::string& what, const Activation& got, const Matrix& want, double allowed,
+                    int64_t width) const {
+  const Tensor device_scales{got.scales, DType::f32, got.values.rows, 1};
+  for (const Tensor& tensor : {got.values, got.wide, device_scales}) expect_guard(what, tensor);
+  Matrix values = read(got.values.slice(0, want.rows));
+  if (got.format.kind == ActFormat::wide) return expect_close(what, values, want, allowed, width);
+
+  Matrix scales(want.rows, 1, got.format.scale);
+  if (got.format.kind == ActFormat::fp8_token) {
+    for (int64_t row = 0; row < want.rows; ++row) scales[row][0] = token_scale(want[row]);
+    const Matrix chosen = read(device_scales.slice(0, want.rows));
+    expect_close(what + " scales", chosen, scales, 2 * allowed);
+    scales = chosen;
+  }
+  Matrix saturated = want;
+  Matrix best = want;
+  for (int64_t row = 0; row < want.rows; ++row) {
+    const double scale = scales[row][0];
+    for (double& value : values[row]) value *= scale;
+    for (double& value : saturated[row]) value = std::clamp(value, -kE4m3Max * scale, kE4m3Max * scale);
+    round_all(best[row], DType::e4m3, scale);
+  }
+  return compare(what, values, saturated, &best, allowed, width);
+}
+
+}  // namespace quire::test

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <memory>
+#include <ostream>
+#include <string>
+
+#include "backend/device.h"
+
+namespace quire::test {
+
+struct Target {
+  std::string name;
+  std::function<std::unique_ptr<Backend>()> make;  // gives null for a GPU that is not there
+  DType dtype = DType::bf16;
+
+  friend std::ostream& operator<<(std::ostream& out, const Target& target) { return out << target.name; }
+};
+
+// Runs on every back end, in every model type that it takes. Without a GPU the CUDA cases are skipped, or fail if
+// QUIRE_REQUIRE_GPU is set.
+class Ops : public testing::TestWithParam<Target> {
+ public:
+  static void TearDownTestSuite();
+
+ protected:
+  void SetUp() override;
+
+  Backend& backend() const { return *backend_; }
+  static DType dtype() { return GetParam().dtype; }
+  bool gpu() const { return backend_->info().gpu; }
+
+  Random random_;
+
+ private:
+  Backend* backend_ = nullptr;
+};
+
+// Runs once on every back end, for what does not depend on the model's type.
+class UntypedOps : public Ops {};
+
+}  // namespace quire::test

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backend/device.h"
+
+namespace quire::test {
+
+struct Work {
+  int row = 0;
+  int tokens = 0;
+  bool nan_values = false;
+};
+
+struct PagedOptions {
+  AttentionDesc layer;
+  int first_block = 0;  // the pages before it are allocated and never touched
+  bool rotate = false;
+  bool norm = false;
+  // Keys and values are chosen to land on what the cache can hold, so that the reference need not guess which way a
+  // near-tie went. Otherwise the scales must be powers of two, and there must be no rotation or norm.
+  bool on_grid = true;
+  float k_scale = 0.037F;
+  float v_scale = 0.021F;
+  double sharpness = 1.3;  // deviation of the scores
+};
+
+// One attention layer on a device, beside a float64 copy of what its cache must hold.
+class PagedModel {
+ public:
+  // A batch's device memory, for any work within its bounds.
+  struct Step {
+    Batch batch;
+    int32_t* rows = nullptr;
+    int32_t* starts = nullptr;
+    Tensor qkv;
+    Tensor q;
+    void* workspace = nullptr;
+    std::vector<Activation> outs;  // one of each format, as if three layers shared the plan
+  };
+
+  // `capacities`: the most tokens that each row will hold.
+  PagedModel(Backend& backend, const PagedOptions& options, const std::vector<int>& capacities);
+
+  // Stores context without attending to it.
+  void store(const std::vector<Work>& work);
+  // Makes a row start at `position`. It cannot attend afterwards.
+  void skip_to(int row, int position);
+
+  // The bounds of `work`, plus padding.
+  Step make_step(const std::vector<Work>& work, int more_seqs = 0, int more_tokens = 0);
+  void load(const Step& step, const std::vector<Work>& work);
+  void enqueue_store(const Step& step) const;
+  void enqueue(const Step& step) const;
+  void expect_queries(const std::string& what, const Step& step) const;
+  void expect_results(const std::string& what, const Step& step) const;
+  // Exactly the pages that hold tokens have changed.
+  void expect_pages(const std::string& what) const;
+
+  // All of the above for one batch.
+  void run(const std::string& what, const std::vector<Work>& work, int more_seqs = 0, int more_tokens = 0);
+
+ private:
+  struct Sequence {
+    int skipped = 0;
+    std::vector<int32_t> blocks;
+    Matrix keys;
+    Matrix values;
+
+    int length() const { return skipped + static_cast<int>(keys.rows); }
+  };
+
+  Step make_store_step(const std::vector<Work>& work, int more_seqs, int more_tokens);
+  void load_batch(const Step& step, const std::vector<Work>& work);
+  // Extends a row by random keys and values. Returns the inputs that produce them: keys, then values.
+  Matrix extend(const Work& work);
+  std::string label(const std::string& what) const;
+
+  Device device_;
+  Random random_;
+  PagedOptions options_;
+  AttentionDesc layer_;
+  int64_t page_bytes_;
+  int64_t kv_width_;
+  int64_t q_width_;
+  float scale_;
+  std::vector<float> frequencies_;
+  Matrix q_norm_;
+  Matrix k_norm_;
+  RopeStoreArgs rope_;  // all but a step's own arguments
+  Buffer pool_;         // starts with a guard page, at block -1
+  int block_count_ = 0;
+  RowTables tables_;
+  std::vector<Sequence> sequences_;
+  std::vector<Work> loaded_;
+  Matrix expected_q_;
+};
+
+}  // namespace quire::test

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <vector>
+
+#include "backend/ops.h"
+
+// What each op promises, in plain float64 on the host.
+namespace quire::test {
+
+inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+using Row = std::span<double>;
+using ConstRow = std::span<const double>;
+
+struct Matrix {
+  Matrix() = default;
+  Matrix(int64_t row_count, int64_t col_count, double value = 0)
+      : rows(row_count), cols(col_count), values(rows * cols, value) {}
+
+  Row operator[](int64_t row) { return Row(values).subspan(row * cols, cols); }
+  ConstRow operator[](int64_t row) const { return ConstRow(values).subspan(row * cols, cols); }
+  void append(const Matrix& more);
+
+  int64_t rows = 0;
+  int64_t cols = 0;
+  std::vector<double> values;
+};
+
+// The same numbers with every standard library, so that a failure repeats.
+class Random {
+ public:
+  uint64_t bits();
+  int below(int bound) { return static_cast<int>(bits() % bound); }
+  // Bell-shaped and within 3.5 deviations of the mean, rounded to `type`.
+  Matrix matrix(int64_t rows, int64_t cols, DType type, double deviation = 1, double mean = 0);
+  std::vector<int32_t> permutation(int count);
+
+ private:
+  uint64_t state_ = 0;
+};
+
+// What is read back after storing value / scale in `type`.
+double rounded(double value, DType type, double scale = 1);
+void round_all(Row values, DType type, double scale = 1);
+float token_scale(ConstRow row);
+
+// Returns what it divided by. An empty `weight` means no norm.
+double rms_norm(Row row, ConstRow weight, double eps);
+void undo_rms_norm(Row row, ConstRow weight, double divisor);
+void rotate(Row head, std::span<const float> frequencies, int position);
+
+Matrix linear(const Matrix& in, const Matrix& weight, ConstRow bias);
+Matrix silu_mul(const Matrix& in);
+// `q` holds the last tokens of the sequence whose keys and values are given.
+Matrix attend(const AttentionDesc& layer, const Matrix& q, const Matrix& keys, const Matrix& values, double scale);
+
+std::vector<double> log_softmax(ConstRow logits);
+// Tokens from the largest logit down, the lowest id first among equals.
+std::vector<int32_t> by_logit(ConstRow logits);
+// How many of `order` the filters keep. `slack` loosens min-p and top-p by that fraction, or tightens them.
+size_t count_kept(ConstRow logits, std::span<const int32_t> order, const RowSampling& sampling, double slack);
+
+}  // namespace quire::test
