@@ -45,7 +45,8 @@ class Frontend {
   using GenerationId = uint64_t;
 
   // All three must outlive the frontend.
-  Frontend(const Tokenizer& tokenizer, const ChatTemplate& chat_template, Executor& executor, FrontendConfig config);
+  Frontend(const Tokenizer& tokenizer, const ChatTemplate& chat_template, Executor& executor,
+           const FrontendConfig& config);
   ~Frontend();
 
   // Whatever happens, a refusal included, is told to `listener`.
@@ -58,6 +59,7 @@ class Frontend {
   void close();
 
   // `handler` runs once if the engine dies, after every open generation has been told; at once if it is dead already.
+  // It replaces the one before, which has ended when this returns.
   void on_fault(std::function<void(const std::string& reason)> handler);
 
   const Engine& engine() const;

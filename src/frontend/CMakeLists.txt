@@ -1,0 +1,1 @@
+quire_module(frontend USES step engine text)
