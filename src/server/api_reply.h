@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "frontend/generation.h"
+#include "server/api_request.h"
+#include "server/http.h"
+
+namespace quire {
+
+// Writes a generation to `http` in the OpenAI shapes, streamed or whole. `report_cached` adds the prefix cache's count
+// to the usage.
+std::shared_ptr<Listener> make_reply_writer(std::shared_ptr<HttpReply> http, const ReplyOptions& options,
+                                            std::string_view request_id, std::string_view model, bool report_cached);
+
+}  // namespace quire
