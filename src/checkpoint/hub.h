@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 
 namespace quire {
@@ -16,6 +17,8 @@ struct HubOptions {
   std::string download_dir;  // the cache; empty is the one that huggingface_hub uses
   std::string token;         // empty is HF_TOKEN, or the one that `hf auth login` stored
   Files files = Files::all;
+  // Optional. Gets the folder once all but the weights is there, and may throw to spare the user their download.
+  std::function<void(const std::filesystem::path&)> before_weights;
 };
 
 // The folder that holds `model`, which is a folder already or a Hub id such as "Qwen/Qwen3-0.6B". Downloads what the
