@@ -20,6 +20,8 @@ struct AddedToken {
   bool single_word = false;  // not recognized next to a letter or a digit
   bool strip_left = false;   // takes the white space before it along
   bool strip_right = false;
+
+  bool operator==(const AddedToken&) const = default;
 };
 
 // Finds added tokens: the leftmost first, and of those the longest.

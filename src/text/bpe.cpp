@@ -12,9 +12,27 @@ namespace quire::text {
 namespace {
 
 // At most two thirds full, and never quite.
-size_t slot_count(size_t entries) { return std::bit_ceil(entries + entries / 2 + 1); }
+size_t slot_count(size_t entries) { return std::bit_ceil(entries + entries / 2 + 2); }
 
-uint64_t hash_of(std::string_view token) { return std::hash<std::string_view>{}(token); }
+constexpr size_t kLongestInKey = 7;
+
+// A short token is its own key, so finding it reads nothing but its slot. The key of a longer one is a hash.
+uint64_t key_of(std::string_view token) {
+  if (token.size() > kLongestInKey) return std::hash<std::string_view>{}(token) | uint64_t{1} << 63;
+  uint64_t key = 1;
+  for (const char byte : token) key = key << 8 | static_cast<uint8_t>(byte);
+  return key;
+}
+
+uint64_t key_of(int32_t left, int32_t right) {
+  return static_cast<uint64_t>(left) << 24 ^ static_cast<uint64_t>(right);
+}
+
+// Where the search for a key starts.
+template <class Slot>
+size_t home(const std::vector<Slot>& slots, uint64_t key) {
+  return key * 0x9E3779B97F4A7C15 >> std::countl_zero(slots.size() - 1);
+}
 
 }  // namespace
 
@@ -27,8 +45,8 @@ Bpe::Bpe(BpeSpec spec)
       ignore_merges_(spec.ignore_merges),
       merges_to_itself_(ids_.size()) {
   for (int32_t index = 0; index < token_count(); ++index) {
-    const uint64_t hash = hash_of(tokens_[index]);
-    token_slots_[token_slot(tokens_[index], hash)] = {static_cast<uint32_t>(hash >> 32), index};
+    const uint64_t key = key_of(tokens_[index]);
+    token_slots_[token_slot(tokens_[index], key)] = {key, index, ids_[index]};
   }
   add_merges(spec.merges);
   for (size_t byte = 0; byte < byte_tokens_.size(); ++byte) {
@@ -38,42 +56,55 @@ Bpe::Bpe(BpeSpec spec)
   if (spec.unknown_token) unknown_ = find(*spec.unknown_token);
 }
 
+// Nearly every lookup misses the processor's cache, so each slot is prefetched some merges before it is needed.
 void Bpe::add_merges(const StringList& merges) {
+  constexpr size_t kAhead = 8;
+  const auto tokens_of = [&](size_t rank) {
+    const std::string_view left = merges[2 * rank], right = merges[2 * rank + 1];
+    return std::array{left, right, std::string_view(left.data(), left.size() + right.size())};  // they lie side by side
+  };
   const auto id_of = [&](std::string_view token) {
     const int32_t id = find(token);
     if (id == kNoToken) fail("a merge needs the token {:?}, which is not in the vocabulary", token);
     return id;
   };
-  for (size_t i = 0; i < merges.size(); i += 2) {
-    const int32_t left = id_of(merges[i]), right = id_of(merges[i + 1]);
-    const std::string_view joined(merges[i].data(), merges[i].size() + merges[i + 1].size());  // they lie side by side
-    merge_slots_[merge_slot(left, right)] = {left, right, static_cast<uint32_t>(i / 2), id_of(joined)};
+
+  const size_t count = merges.size() / 2;
+  std::vector<MergeSlot> by_rank(count);
+  for (size_t rank = 0; rank < count; ++rank) {
+    for (const std::string_view token : tokens_of(std::min(rank + kAhead, count - 1))) {
+      __builtin_prefetch(&token_slots_[home(token_slots_, key_of(token))]);
+    }
+    const auto [left, right, joined] = tokens_of(rank);
+    by_rank[rank] = {id_of(left), id_of(right), static_cast<uint32_t>(rank), id_of(joined)};
+  }
+  for (const MergeSlot& merge : by_rank) {
+    const MergeSlot& later = by_rank[std::min(merge.rank + kAhead, count - 1)];
+    __builtin_prefetch(&merge_slots_[home(merge_slots_, key_of(later.left, later.right))]);
+    merge_slots_[merge_slot(merge.left, merge.right)] = merge;
   }
 }
 
-size_t Bpe::token_slot(std::string_view token, uint64_t hash) const {
-  for (size_t at = hash;; ++at) {
-    at &= token_slots_.size() - 1;
+size_t Bpe::token_slot(std::string_view token, uint64_t key) const {
+  for (size_t at = home(token_slots_, key);; at = (at + 1) & (token_slots_.size() - 1)) {
     const TokenSlot& slot = token_slots_[at];
-    if (slot.index < 0 || (slot.hash == hash >> 32 && tokens_[slot.index] == token)) return at;
+    if (slot.index < 0) return at;
+    if (slot.key == key && (token.size() <= kLongestInKey || tokens_[slot.index] == token)) return at;
   }
 }
 
 size_t Bpe::merge_slot(int32_t left, int32_t right) const {
-  const uint64_t key = static_cast<uint64_t>(left) << 24 ^ static_cast<uint64_t>(right);
-  for (size_t at = key * 0x9E3779B97F4A7C15 >> 40;; ++at) {
-    at &= merge_slots_.size() - 1;
+  for (size_t at = home(merge_slots_, key_of(left, right));; at = (at + 1) & (merge_slots_.size() - 1)) {
     const MergeSlot& slot = merge_slots_[at];
     if (slot.result == kNoToken || (slot.left == left && slot.right == right)) return at;
   }
 }
 
-int32_t Bpe::index_of(std::string_view token) const { return token_slots_[token_slot(token, hash_of(token))].index; }
-
-int32_t Bpe::find(std::string_view token) const {
-  const int32_t index = index_of(token);
-  return index < 0 ? kNoToken : ids_[index];
+const Bpe::TokenSlot& Bpe::look_up(std::string_view token) const {
+  return token_slots_[token_slot(token, key_of(token))];
 }
+
+int32_t Bpe::find(std::string_view token) const { return look_up(token).id; }
 
 std::vector<std::string_view> Bpe::spellings() const {
   std::vector<std::string_view> by_id(ids_.empty() ? 0 : std::ranges::max(ids_) + 1);
@@ -82,9 +113,9 @@ std::vector<std::string_view> Bpe::spellings() const {
 }
 
 void Bpe::encode(std::string_view word, Scratch& scratch, std::vector<int32_t>& ids) const {
-  const int32_t index = index_of(word);
-  if (index >= 0 && (ignore_merges_ || merges_to_itself_[index].load(std::memory_order_relaxed))) {
-    ids.push_back(ids_[index]);
+  const TokenSlot& whole = look_up(word);
+  if (whole.index >= 0 && (ignore_merges_ || merges_to_itself_[whole.index].load(std::memory_order_relaxed))) {
+    ids.push_back(whole.id);
     return;
   }
   split_into_characters(word, scratch);
@@ -92,8 +123,8 @@ void Bpe::encode(std::string_view word, Scratch& scratch, std::vector<int32_t>& 
   if (symbols.empty()) return;
   merge(scratch);
   for (int32_t at = 0; at >= 0; at = symbols[at].next) ids.push_back(symbols[at].id);
-  if (index >= 0 && symbols[0].next < 0 && symbols[0].id == ids_[index]) {
-    merges_to_itself_[index].store(true, std::memory_order_relaxed);
+  if (symbols[0].next < 0 && symbols[0].id == whole.id) {
+    merges_to_itself_[whole.index].store(true, std::memory_order_relaxed);
   }
 }
 

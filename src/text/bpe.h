@@ -52,8 +52,9 @@ class Bpe {
 
  private:
   struct TokenSlot {
-    uint32_t hash = 0;
-    int32_t index = -1;
+    uint64_t key = 0;
+    int32_t index = -1;  // into `tokens_`
+    int32_t id = kNoToken;
   };
   struct MergeSlot {
     int32_t left = kNoToken, right = kNoToken;
@@ -61,9 +62,9 @@ class Bpe {
     int32_t result = kNoToken;
   };
 
-  size_t token_slot(std::string_view token, uint64_t hash) const;
+  size_t token_slot(std::string_view token, uint64_t key) const;
   size_t merge_slot(int32_t left, int32_t right) const;
-  int32_t index_of(std::string_view token) const;
+  const TokenSlot& look_up(std::string_view token) const;
   void add_merges(const StringList& merges);
   void split_into_characters(std::string_view word, Scratch& scratch) const;
   void merge(Scratch& scratch) const;

@@ -89,7 +89,9 @@ class TokenizerReader {
     return true;
   }
 
-  bool parse_error(size_t, const std::string&, const Json::exception& error) { fail("{}", error.what()); }
+  bool parse_error(size_t, const std::string&, const Json::exception& error) {
+    fail("tokenizer.json is not valid JSON: {}", error.what());
+  }
 
  private:
   enum class Place { tree, vocabulary, merges, merge_pair };

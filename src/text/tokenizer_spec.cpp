@@ -1,8 +1,9 @@
 #include "text/tokenizer_spec.h"
 
+#include <algorithm>
 #include <fstream>
 #include <map>
-#include <set>
+#include <span>
 
 #include "base/error.h"
 #include "text/tokenizer_reader.h"
@@ -25,6 +26,17 @@ std::string read_file(const fs::path& path) {
   std::string content(fs::file_size(path), '\0');
   file.read(content.data(), static_cast<std::streamsize>(content.size()));
   return content;
+}
+
+// Indentation is over half of a large tokenizer.json, and slow to parse. No JSON string holds a raw line break.
+std::string without_indentation(std::string json) {
+  char* kept = json.data();
+  for (const char *at = kept, *end = at + json.size(); at != end;) {
+    if ((*kept++ = *at++) != '\n') continue;
+    while (at != end && *at == ' ') ++at;
+  }
+  json.resize(kept - json.data());
+  return json;
 }
 
 // Null if it is absent.
@@ -242,23 +254,29 @@ Json read_settings(const fs::path& path) {
 void read_side_files(const fs::path& folder, TokenizerSpec& spec) {
   Json config = read_settings(folder / "tokenizer_config.json");
   if (flag(config, "split_special_tokens")) fail("split_special_tokens is not supported");
+  auto& added = spec.added_tokens;
+  const size_t in_main_file = added.size();
   if (config.contains("added_tokens_decoder")) {
     std::map<int, AddedToken> by_id;
     for (const auto& [id, token] : config["added_tokens_decoder"].items()) {
       by_id[Json::parse(id).get<int>()] = read_added_token(token, false);
     }
-    for (const auto& [id, token] : by_id) spec.added_tokens.push_back(token);
+    for (const auto& [id, token] : by_id) {
+      if (std::ranges::find(added, token) == added.end()) added.push_back(token);
+    }
   } else {
     Json map = read_settings(folder / "special_tokens_map.json");
     for (const auto& [key, value] : map.items()) config[key] = std::move(value);
   }
 
-  std::set<std::string> known;
-  for (const AddedToken& token : spec.added_tokens) known.insert(token.content);
-  const auto add_special = [&](const Json& value) -> std::optional<std::string> {
+  // A token with a role is special, unless it is left as tokenizer.json has it.
+  const auto add_special = [&](const Json& value, bool has_role = true) -> std::optional<std::string> {
     if (!value.is_string() && !value.contains("content")) return std::nullopt;
     const AddedToken token = read_added_token(value, true);
-    if (known.insert(token.content).second) spec.added_tokens.push_back(token);
+    if (std::ranges::find(added, token.content, &AddedToken::content) == added.end()) added.push_back(token);
+    for (AddedToken& other : std::span(added).subspan(in_main_file)) {
+      if (has_role && other.content == token.content) other.special = true;
+    }
     return token.content;
   };
   spec.bos_token = add_special(member(config, "bos_token"));
@@ -270,7 +288,9 @@ void read_side_files(const fs::path& folder, TokenizerSpec& spec) {
     if (key.ends_with("_token")) add_special(value);
   }
   const Json& extra = member(config, "extra_special_tokens");
-  for (const Json& token : extra.empty() ? member(config, "additional_special_tokens") : extra) add_special(token);
+  for (const Json& token : extra.empty() ? member(config, "additional_special_tokens") : extra) {
+    add_special(token, extra.is_object());
+  }
 }
 
 }  // namespace
@@ -279,7 +299,7 @@ TokenizerSpec read_tokenizer_spec(const fs::path& folder) {
   TokenizerSpec spec;
   Json root;
   TokenizerReader reader(root, spec.model);
-  Json::sax_parse(read_file(folder / "tokenizer.json"), &reader);
+  Json::sax_parse(without_indentation(read_file(folder / "tokenizer.json")), &reader);
   read_model(member(root, "model"), spec.model);
   for (const Json& token : member(root, "added_tokens")) spec.added_tokens.push_back(read_added_token(token, false));
   spec.normalizer = read_normalizer(member(root, "normalizer"));
