@@ -31,7 +31,7 @@ def compatible() -> Iterator[str]:
 
 
 def compositions() -> Iterator[str]:
-    for c, *_ in canonical():
+    for c in (record[0] for record in canonical()):
         if unicodedata.normalize("NFC", c) == c:
             yield c + "".join(chr(int(part, 16)) for part in unicodedata.decomposition(c).split())
 
