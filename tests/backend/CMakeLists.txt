@@ -1,4 +1,4 @@
 quire_test(backend SOURCES device.cpp fixture.cpp paged_model.cpp reference.cpp USES backend cpu cuda)
 
 # Most of the suite's time goes to making inputs and computing references.
-set_source_files_properties(device.cpp reference.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(device.cpp paged_model.cpp reference.cpp PROPERTIES COMPILE_OPTIONS -O2)

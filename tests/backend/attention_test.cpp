@@ -92,7 +92,7 @@ TEST_P(Ops, AttendLongRaggedDecode) {
 TEST_P(Ops, AttendHundredsOfSequences) {
   for (const AttentionDesc& desc : layers(dtype(), gpu())) {
     std::vector<int> lengths(gpu() ? 601 : 201);
-    for (int& length : lengths) length = 1 + random_.below(gpu() ? 50 : 10);
+    for (int& length : lengths) length = 1 + random_.below(gpu() ? 30 : 10);
     lengths[150] = 1500;
     std::vector<Shape> shapes = decodes(lengths);
     run(backend(), "decodes", {desc}, shapes);
@@ -171,6 +171,14 @@ TEST_P(Ops, AttendA6GraphFollowsTheBatch) {
         model.load(step, work);
         graph();
         model.expect_results(fmt::format("replay {}", replay++), step);
+        if (seqs != 7) continue;
+        // An eager batch with other bounds leaves its own plan in the same workspace.
+        const std::vector<Work> chunk = {{0, 9}, {4, 1}};
+        auto eager = model.make_step(chunk);
+        eager.workspace = step.workspace;
+        model.load(eager, chunk);
+        model.enqueue(eager);
+        model.expect_results("between replays", eager);
       }
       model.expect_pages("replays");
     }

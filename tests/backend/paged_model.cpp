@@ -79,8 +79,8 @@ Matrix PagedModel::extend(const Work& work) {
   Matrix inputs = random_.matrix(work.tokens, 2 * kv_width_, layer_.dtype, options_.norm ? 0.5 : 1);
   Matrix keys(work.tokens, kv_width_);
   Matrix values(work.tokens, kv_width_);
-  for (int token = 0; token < work.tokens; ++token) {
-    const int position = sequence.length() + token;
+  in_parallel(work.tokens, [&](int64_t token) {
+    const int position = sequence.length() + static_cast<int>(token);
     const auto store_key = [&](Row key) {
       const double divisor = rms_norm(key, k_norm_.values, kEps);
       rotate(key, frequencies_, position);
@@ -108,7 +108,7 @@ Matrix PagedModel::extend(const Work& work) {
     }
     std::ranges::copy(input, values[token].begin());
     cache(values[token], options_.v_scale);
-  }
+  });
   sequence.keys.append(keys);
   sequence.values.append(values);
   return inputs;
@@ -167,13 +167,14 @@ void PagedModel::store(const std::vector<Work>& work) {
   const Step step = make_store_step(work, 0, 0);
   load_batch(step, work);
   std::vector<std::byte> qkv(step.qkv.bytes());
-  auto row_end = qkv.begin();
+  int64_t first = 0;
   for (const Work& item : work) {
     const Matrix inputs = extend(item);
-    for (int token = 0; token < item.tokens; ++token) {
-      row_end += step.qkv.row_bytes();
-      std::ranges::copy_backward(encode(inputs[token], layer_.dtype), row_end);
-    }
+    in_parallel(item.tokens, [&](int64_t token) {
+      const std::vector<std::byte> bytes = encode(inputs[token], layer_.dtype);
+      std::copy_backward(bytes.begin(), bytes.end(), qkv.begin() + (first + token + 1) * step.qkv.row_bytes());
+    });
+    first += item.tokens;
   }
   device_.write(step.qkv.as<std::byte>(), qkv);
   enqueue_store(step);

@@ -10,14 +10,14 @@
 namespace quire::test {
 namespace {
 
-ThreadPool& pool() {
-  static ThreadPool threads(available_cores());
-  return threads;
-}
-
 double dot(ConstRow a, ConstRow b) { return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0); }
 
 }  // namespace
+
+void in_parallel(int64_t count, FunctionRef<void(int64_t)> task) {
+  static ThreadPool pool(available_cores());
+  pool.for_each(count, [&](int64_t index, int) { task(index); });
+}
 
 void Matrix::append(const Matrix& more) {
   rows += more.rows;
@@ -29,11 +29,14 @@ uint64_t Random::bits() { return mix_bits(state_ += kGoldenGamma); }
 
 Matrix Random::matrix(int64_t rows, int64_t cols, DType type, double deviation, double mean) {
   Matrix result(rows, cols);
-  for (double& value : result.values) {
-    const uint64_t x = bits();
-    const auto sum = static_cast<double>((x & 0xffff) + (x >> 16 & 0xffff) + (x >> 32 & 0xffff) + (x >> 48));
-    value = rounded(mean + (sum / 0xffff - 2) * std::sqrt(3.0) * deviation, type);
-  }
+  const uint64_t seed = bits();
+  in_parallel(rows, [&](int64_t row) {
+    for (int64_t col = 0; col < cols; ++col) {
+      const uint64_t x = mix_bits(seed + (row * cols + col) * kGoldenGamma);
+      const auto sum = static_cast<double>((x & 0xffff) + (x >> 16 & 0xffff) + (x >> 32 & 0xffff) + (x >> 48));
+      result[row][col] = rounded(mean + (sum / 0xffff - 2) * std::sqrt(3.0) * deviation, type);
+    }
+  });
   return result;
 }
 
@@ -89,7 +92,7 @@ void rotate(Row head, std::span<const float> frequencies, int position) {
 
 Matrix linear(const Matrix& in, const Matrix& weight, ConstRow bias) {
   Matrix out(in.rows, weight.rows);
-  pool().for_each(in.rows, [&](int64_t token, int) {
+  in_parallel(in.rows, [&](int64_t token) {
     for (int64_t i = 0; i < weight.rows; ++i) out[token][i] = dot(in[token], weight[i]) + bias[i];
   });
   return out;
@@ -107,7 +110,7 @@ Matrix silu_mul(const Matrix& in) {
 Matrix attend(const AttentionDesc& layer, const Matrix& q, const Matrix& keys, const Matrix& values, double scale) {
   Matrix out(q.rows, q.cols);
   const int64_t size = layer.head_size;
-  pool().for_each(q.rows * layer.heads, [&](int64_t index, int) {
+  in_parallel(q.rows * layer.heads, [&](int64_t index) {
     const int64_t token = index / layer.heads;
     const int64_t head = index % layer.heads;
     const int64_t kv_start = head / (layer.heads / layer.kv_heads) * size;

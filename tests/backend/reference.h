@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/ops.h"
+#include "base/function_ref.h"
 
 // What each op promises, in plain float64 on the host.
 namespace quire::test {
@@ -29,6 +30,8 @@ struct Matrix {
   int64_t cols = 0;
   std::vector<double> values;
 };
+
+void in_parallel(int64_t count, FunctionRef<void(int64_t)> task);
 
 // The same numbers with every standard library, so that a failure repeats.
 class Random {

@@ -19,7 +19,7 @@ struct Draw {
   std::vector<TopLogprob> top;
 };
 
-// Samples each row of `logits` twice with one workspace, and returns the second results.
+// Samples all of `logits`, after two other batches have used the workspace.
 std::vector<Draw> sample(Backend& backend, const Matrix& logits, const std::vector<RowSampling>& sampling) {
   Device device(backend);
   const int count = static_cast<int>(logits.rows);
@@ -43,7 +43,8 @@ std::vector<Draw> sample(Backend& backend, const Matrix& logits, const std::vect
                  .max_len = kMaxLength};
   args.workspace = device.filled(backend.sample_workspace(count), 0);
   args.max_top = kMaxTop;
-  for (int round = 0; round < 2; ++round) {
+  for (const int rows_now : {count, 1 + count / 9, count}) {
+    args.logits.rows = rows_now;
     args.out = static_cast<Sampled*>(device.host(logits.rows * sizeof(Sampled)));
     args.top = static_cast<TopLogprob*>(device.host(logits.rows * kMaxTop * sizeof(TopLogprob)));
     backend.sample(args);
