@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "backend/ops.h"
+
+// The kernels that any GPU can run. Each call enqueues the op that its arguments name.
+namespace quire::cuda {
+
+// Whether this binary carries code for the current device.
+bool has_machine_code();
+
+void launch(const ScatterArgs& args, cudaStream_t stream);
+void launch(const GatherInputsArgs& args, cudaStream_t stream);
+void launch(const TakeRowsArgs& args, cudaStream_t stream);
+void launch(const QuantizeArgs& args, cudaStream_t stream);
+void launch(const AddNormArgs& args, cudaStream_t stream);
+void launch(const SiluMulArgs& args, cudaStream_t stream);
+void launch(const RopeStoreArgs& args, cudaStream_t stream);
+
+int64_t sample_workspace(int rows);
+void launch(const SampleArgs& args, int processors, cudaStream_t stream);
+
+}  // namespace quire::cuda

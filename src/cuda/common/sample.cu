@@ -1,0 +1,156 @@
+// Sampling: a threshold for the filters, a Gumbel-max draw above it, and logprobs for the rows that ask.
+#include <algorithm>
+
+#include "backend/random.h"
+#include "cuda/common/kernels.h"
+#include "cuda/common/select.cuh"
+
+namespace quire::cuda {
+namespace {
+
+constexpr int kDrawThreads = 256;
+constexpr Count kBadRow = ~Count{0};
+
+// The workspace has one for each row of logits. `best` and `arrivals` are zero between launches.
+struct RowState {
+  Count best;  // the winning score's key, then its token's complement, so that the lowest id wins a tie
+  int arrivals;
+  uint32_t floor;  // the smallest key that the filters let through
+  int token;
+};
+
+// Row blockIdx.x of the logits.
+struct SampleRow {
+  __device__ explicit SampleRow(const SampleArgs& args)
+      : row(args.rows[blockIdx.x]),
+        sampling(args.tables.sampling[row]),
+        logits(static_cast<const float*>(args.logits.data) + blockIdx.x * args.logits.cols),
+        size(static_cast<int>(args.logits.cols)),
+        state(static_cast<RowState*>(args.workspace)[blockIdx.x]) {}
+
+  __device__ bool filtered() const {
+    return sampling.temperature > 0 && (sampling.min_p > 0 || sampling.top_k > 0 || sampling.top_p < 1);
+  }
+
+  __device__ float largest() const {
+    float value = -INFINITY;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < size; i += kMaxThreads) value = fmaxf(value, logits[i]);
+    return block_reduce(value, Max(), -INFINITY);
+  }
+
+  int64_t row;
+  RowSampling sampling;
+  const float* logits;
+  int size;
+  RowState& state;
+};
+
+__global__ void __launch_bounds__(kMaxThreads) filter_kernel(SampleArgs args) {
+  const SampleRow r(args);
+  if (!r.filtered()) return;
+  const RowSampling& sampling = r.sampling;
+  const float largest = r.largest();
+
+  uint32_t floor = sampling.min_p > 0 ? to_key(largest + sampling.temperature * logf(sampling.min_p)) : 0;
+  if (sampling.top_k > 0 && sampling.top_k < r.size) floor = find_nth(r.logits, r.size, floor, sampling.top_k).key;
+  if (sampling.top_p < 1) {
+    const float inverse = 1 / sampling.temperature;
+    const auto mass = [&](float logit) { return __float2uint_rn(__expf((logit - largest) * inverse) * 0x1p31F); };
+    const auto share = [&](Count total) { return ceil(static_cast<double>(total) * sampling.top_p); };
+    floor = find_threshold(r.logits, r.size, floor, mass, share).key;
+  }
+  if (threadIdx.x == 0) r.state.floor = floor;
+}
+
+// gridDim.y blocks share a row, so that a small batch still uses the whole GPU.
+__global__ void __launch_bounds__(kDrawThreads) draw_kernel(SampleArgs args) {
+  const SampleRow r(args);
+  const int position = args.tables.lengths[r.row];
+  const uint32_t floor = r.filtered() ? r.state.floor : 0;
+  const uint64_t key = noise_key(r.sampling.seed, position);
+  const bool greedy = r.sampling.temperature == 0;
+  const float inverse = greedy ? 1 : 1 / r.sampling.temperature;
+
+  Count best = 0;
+#pragma unroll 4
+  for (int i = blockIdx.y * kDrawThreads + threadIdx.x; i < r.size; i += gridDim.y * kDrawThreads) {
+    const float logit = r.logits[i];
+    if (!(logit < INFINITY)) {
+      best = kBadRow;
+    } else if (logit > -INFINITY && to_key(logit) >= floor) {
+      const float score = greedy ? logit : logit * inverse + gumbel_noise(key, i);
+      best = max(best, Count{to_key(score)} << 32 | ~static_cast<uint32_t>(i));
+    }
+  }
+  best = block_reduce(best, Max(), Count{0});
+  if (threadIdx.x == 0) atomicMax(&r.state.best, best);
+  if (!last_to_arrive(&r.state.arrivals, gridDim.y) || threadIdx.x != 0) return;
+
+  best = atomicExch(&r.state.best, 0);
+  const bool failed = best == 0 || best == kBadRow;
+  int32_t& entry = args.tables.tokens[r.row * args.tables.max_len + position];
+  if (position >= r.sampling.known) entry = failed ? 0 : static_cast<int32_t>(~best);
+  args.out[blockIdx.x].token = r.state.token = failed ? -1 : entry;
+}
+
+// Writes the `count` likeliest tokens to `top`.
+__device__ void list_likeliest(const SampleRow& r, int count, float log_sum, TopLogprob* top) {
+  __shared__ int listed;
+  if (threadIdx.x == 0) listed = 0;
+  const Threshold nth = find_nth(r.logits, r.size, 0, count);
+
+  // Each thread takes a run of ids, so that a scan puts the ties in order.
+  const int run = ceil_div(r.size, kMaxThreads);
+  const int begin = threadIdx.x * run;
+  const int end = min(begin + run, r.size);
+  int ties = 0;
+  for (int i = begin; i < end; ++i) {
+    const uint32_t key = to_key(r.logits[i]);
+    if (key > nth.key) top[atomicAdd(&listed, 1)] = {i, r.logits[i] - log_sum};
+    ties += key == nth.key;
+  }
+  Count place = count - nth.missing + block_scan(ties).before;
+  for (int i = begin; ties > 0 && i < end && place < count; ++i) {
+    if (to_key(r.logits[i]) == nth.key) top[place++] = {i, r.logits[i] - log_sum};
+  }
+}
+
+__global__ void __launch_bounds__(kMaxThreads) logprobs_kernel(SampleArgs args) {
+  const SampleRow r(args);
+  if (r.sampling.logprobs < 0 || r.state.token < 0) return;
+  const float chosen = r.logits[r.state.token];
+  const float largest = r.largest();
+  float sum = 0;
+  int larger = 0;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < r.size; i += kMaxThreads) {
+    sum += expf(r.logits[i] - largest);
+    larger += r.logits[i] > chosen;
+  }
+  const float log_sum = largest + logf(block_reduce(sum, Sum(), 0.0F));
+  larger = block_reduce(larger, Sum(), 0);
+  if (threadIdx.x == 0) {
+    args.out[blockIdx.x].rank = larger + 1;
+    args.out[blockIdx.x].logprob = chosen - log_sum;
+  }
+  const int count = min(r.sampling.logprobs, args.max_top);
+  if (count > 0) list_likeliest(r, count, log_sum, args.top + int64_t{blockIdx.x} * args.max_top);
+}
+
+}  // namespace
+
+int64_t sample_workspace(int rows) { return rows * int64_t{sizeof(RowState)}; }
+
+void launch(const SampleArgs& args, int processors, cudaStream_t stream) {
+  const int64_t rows = args.logits.rows;
+  if (rows == 0) return;
+  const Grid by_row{dim3(rows), kMaxThreads};
+  const int64_t shares =
+      std::min(ceil_div(int64_t{16} * processors, rows), ceil_div(args.logits.cols, 4 * kDrawThreads));
+  if (args.any_filter) run("launching the sampler's filters", filter_kernel, by_row, stream, args);
+  run("launching the sampler", draw_kernel, {dim3(rows, shares), kDrawThreads}, stream, args);
+  if (args.any_logprobs) run("launching logprobs", logprobs_kernel, by_row, stream, args);
+}
+
+}  // namespace quire::cuda

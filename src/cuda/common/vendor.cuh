@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <cstdint>
+
+#include "base/dtype.h"
+
+// All that the common kernels need of one vendor: warp width, shuffles, and the 16-bit and FP8 conversions.
+namespace quire::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xffffffffU;
+
+template <class T>
+__device__ T lane_xor(T value, int mask) {
+  return __shfl_xor_sync(kAllLanes, value, mask);
+}
+
+template <class T>
+__device__ T lane_up(T value, int distance) {
+  return __shfl_up_sync(kAllLanes, value, distance);
+}
+
+// A word holds two 16-bit numbers, the first in its low half. `type` is f16 or bf16.
+__device__ inline float2 unpack_pair(uint32_t word, DType type) {
+  if (type == DType::bf16) return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000U)};
+  return __half22float2(__half2_raw{static_cast<uint16_t>(word), static_cast<uint16_t>(word >> 16)});
+}
+
+__device__ inline uint32_t pack_pair(float first, float second, DType type) {
+  uint32_t word = 0;
+  if (type == DType::bf16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  }
+  return word;
+}
+
+// Two E4M3 codes in the low 16 bits. Saturates at 448, and keeps a NaN.
+__device__ inline uint32_t pack_e4m3(float first, float second) {
+  return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
+}
+
+}  // namespace quire::cuda

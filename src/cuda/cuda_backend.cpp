@@ -1,0 +1,190 @@
+#include "cuda/cuda_backend.h"
+
+#include <algorithm>
+#include <future>
+#include <optional>
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cuda/common/kernels.h"
+#include "cuda/cublas.h"
+#include "cuda/gemm.h"
+#include "cuda/runtime.h"
+#include "cuda/sm80/attention.h"
+#include "cuda/uploader.h"
+
+namespace quire::cuda {
+namespace {
+
+// The context, and the kernels that cuBLASLt loads as it meets new shapes. CUDA tells only what all processes use
+// together, so this process's share cannot be measured.
+constexpr int64_t kRuntimeBytes = int64_t{1} << 30;
+
+class EventFence final : public Fence {
+ public:
+  explicit EventFence(cudaStream_t stream) : stream_(stream) {}
+
+  void record() override { check(cudaEventRecord(event_.get(), stream_), "recording an event"); }
+  void wait() override { check(cudaEventSynchronize(event_.get()), "running a step"); }
+
+ private:
+  cudaStream_t stream_;
+  Event event_ = make_event();
+};
+
+DeviceInfo open_device() {
+  if (!available()) fail("no NVIDIA GPU was found: check the driver and CUDA_VISIBLE_DEVICES, or pass --device cpu");
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "asking for the driver's version");
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    fail(
+        "the NVIDIA driver supports CUDA {}.{}, but Quire needs CUDA 13: install driver 580 or newer, or pass --device "
+        "cpu",
+        driver / 1000, driver % 1000 / 10);
+  }
+  auto library = std::async(std::launch::async, [] { cublas(); });  // as slow to open as the context is to make
+  check(cudaSetDevice(0), "opening the GPU");
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, 0), "opening the GPU");
+  if (!has_machine_code()) {
+    fail(
+        "this build has no kernels for the {} (compute capability {}.{}); they need 8.0 or newer, and its generation "
+        "in QUIRE_CUDA_ARCHS",
+        properties.name, properties.major, properties.minor);
+  }
+  library.get();
+  return {.name = properties.name,
+          .gpu = true,
+          .capability = properties.major * 10 + properties.minor,
+          .processors = properties.multiProcessorCount};
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend() { gemm_.emplace(*this, stream()); }
+
+  const DeviceInfo& info() const override { return info_; }
+
+  MemoryUse memory() const override {
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "asking for free memory");
+    return {.total = static_cast<int64_t>(total),
+            .free = static_cast<int64_t>(free),
+            .allocated = allocated_,
+            .runtime = kRuntimeBytes};
+  }
+
+  Buffer allocate(int64_t bytes) override {
+    void* data = nullptr;
+    const cudaError_t status = cudaMalloc(&data, std::max<int64_t>(bytes, 1));
+    if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();
+      const MemoryUse use = memory();
+      fail("the GPU is out of memory: {} more was needed, but {} of {} is free, with {} allocated by Quire",
+           log::bytes(bytes), log::bytes(use.free), log::bytes(use.total), log::bytes(use.allocated));
+    }
+    check(status, "allocating memory");
+    allocated_ += bytes;
+    return {data, bytes, [this, bytes](void* memory) {
+              cudaFree(memory);
+              allocated_ -= bytes;
+            }};
+  }
+
+  Buffer allocate_host(int64_t bytes) override {
+    void* data = nullptr;
+    check(cudaMallocHost(&data, std::max<int64_t>(bytes, 1)), "pinning host memory");
+    return {data, bytes, [](void* memory) { cudaFreeHost(memory); }};
+  }
+
+  void upload(void* device, const void* host, int64_t bytes) override {
+    finish();
+    uploader_.copy(device, host, bytes);
+  }
+
+  void download(void* host, const void* device, int64_t bytes) override {
+    check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream()), "copying from the GPU");
+    finish();
+  }
+
+  void fill(void* device, uint8_t value, int64_t bytes) override {
+    check(cudaMemsetAsync(device, value, bytes, stream()), "filling memory");
+    finish();
+  }
+
+  std::unique_ptr<Fence> make_fence() override { return std::make_unique<EventFence>(stream()); }
+
+  Graph capture(std::function<void()> enqueue) override {
+    cudaGraph_t recorded = nullptr;
+    check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "capturing a graph");
+    try {
+      enqueue();
+    } catch (...) {
+      if (cudaStreamEndCapture(stream(), &recorded) == cudaSuccess) cudaGraphDestroy(recorded);
+      throw;
+    }
+    check(cudaStreamEndCapture(stream(), &recorded), "capturing a graph");
+    const Owned<cudaGraph_t, cudaGraphDestroy> owner(recorded);
+
+    cudaGraphExec_t made = nullptr;
+    check(cudaGraphInstantiate(&made, recorded), "building a graph");
+    const std::shared_ptr<CUgraphExec_st> graph(made, Destroy<cudaGraphExecDestroy>());
+    check(cudaGraphUpload(made, stream()), "uploading a graph");  // or its first replay would pay for it
+    return [this, graph] { check(cudaGraphLaunch(graph.get(), stream()), "launching a graph"); };
+  }
+
+  Choice select(const LayerDesc& layer) const override { return Gemm::select(layer, info_); }
+  AttentionChoice select(const AttentionDesc& layer) const override { return sm80::select_attention(layer); }
+  PackedWeight pack(const Choice& choice, WeightShard shard) override { return gemm_->pack(choice, shard); }
+
+  int64_t attention_workspace(const AttentionDesc& layer, int seqs, int tokens) const override {
+    return sm80::attention_workspace(layer, seqs, tokens, info_.processors);
+  }
+  int64_t sample_workspace(int rows) const override { return cuda::sample_workspace(rows); }
+
+  void scatter(const ScatterArgs& args) override { launch(args, stream()); }
+  void gather_inputs(const GatherInputsArgs& args) override { launch(args, stream()); }
+  void take_rows(const TakeRowsArgs& args) override { launch(args, stream()); }
+  void quantize(const QuantizeArgs& args) override { launch(args, stream()); }
+  void add_norm(const AddNormArgs& args) override { launch(args, stream()); }
+  void linear(const LinearArgs& args) override { gemm_->run(args); }
+  void silu_mul(const SiluMulArgs& args) override { launch(args, stream()); }
+  void rope_store(const RopeStoreArgs& args) override { launch(args, stream()); }
+  void plan_attention(const PlanAttentionArgs& args) override { sm80::launch(args, info_.processors, stream()); }
+  void sample(const SampleArgs& args) override { launch(args, info_.processors, stream()); }
+
+  void attend(const AttendArgs& args) override {
+    if (args.out.format.kind != ActFormat::fp8_token) return sm80::launch(args, info_.processors, stream());
+    // A token's scale depends on all its heads, which different blocks compute.
+    AttendArgs wide = args;
+    wide.out = {.values = args.out.wide};
+    sm80::launch(wide, info_.processors, stream());
+    quantize({.in = args.out.wide, .out = args.out});
+  }
+
+ private:
+  cudaStream_t stream() const { return stream_.get(); }
+  void finish() const { check(cudaStreamSynchronize(stream()), "running kernels"); }
+
+  DeviceInfo info_ = open_device();
+  int64_t allocated_ = 0;
+  Stream stream_ = make_stream();
+  Uploader uploader_;
+  std::optional<Gemm> gemm_;
+};
+
+}  // namespace
+
+bool available() {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return false;
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  return status != cudaErrorNoDevice && status != cudaErrorStubLibrary;
+}
+
+std::unique_ptr<Backend> make_backend() { return std::make_unique<CudaBackend>(); }
+
+}  // namespace quire::cuda

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+
+#include "backend/backend.h"
+
+namespace quire::cuda {
+
+// Linear layers on cuBLASLt: which can run, how their weights lie, and the product.
+class Gemm {
+ public:
+  // `backend` provides memory, and runs its ops on `stream`.
+  Gemm(Backend& backend, cudaStream_t stream);
+  ~Gemm();
+
+  static Choice select(const LayerDesc& layer, const DeviceInfo& device);
+  PackedWeight pack(const Choice& choice, WeightShard shard);
+  void run(const LinearArgs& args);
+
+ private:
+  struct Library;
+
+  void pack_fp8(PackedWeight& packed, WeightShard shard);
+
+  Backend& backend_;
+  cudaStream_t stream_;
+  Buffer workspace_;
+  Buffer ones_;  // float: the token scales of a statically scaled input, whose one scale is folded into the weights'
+  std::unique_ptr<Library> library_;
+};
+
+}  // namespace quire::cuda
