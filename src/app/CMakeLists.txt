@@ -1,4 +1,4 @@
-quire_module(app USES checkpoint engine frontend server step text EXCLUDE "/main\\.cpp$")
+quire_module(app USES checkpoint cpu cuda engine frontend models runner server step text EXCLUDE "/main\\.cpp$")
 
 # It runs once, so CLI11 is not worth the compiler's time.
 set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,0 +1,138 @@
+#include "app/load.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "app/memory_budget.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "checkpoint/checkpoint.h"
+#include "cpu/cpu_backend.h"
+#include "cuda/cuda_backend.h"
+#include "models/models.h"
+#include "runner/runner.h"
+
+namespace quire {
+namespace {
+
+constexpr int kDefaultBlockSize = 64;
+constexpr int kMaxLogprobs = 1024;  // results lie in pinned memory, with room for every row
+
+class Stopwatch {
+ public:
+  // Seconds since the last lap.
+  double lap() {
+    const auto before = std::exchange(last_, std::chrono::steady_clock::now());
+    return std::chrono::duration<double>(last_ - before).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+};
+
+std::unique_ptr<Backend> open_backend(Device device) {
+  const bool gpu = device == Device::cuda || (device == Device::automatic && cuda::available());
+  return gpu ? cuda::make_backend() : cpu::make_backend();
+}
+
+Precision choose_precision(const Checkpoint& checkpoint, const ModelOptions& options) {
+  const Quantization& stored = checkpoint.quantization();
+  const bool is_quantized = !stored.method().empty();
+  if (is_quantized && !options.quantization.empty() && options.quantization != stored.method()) {
+    fail("--quantization {} does not agree with the checkpoint, which is {}: leave the flag out", options.quantization,
+         stored.method());
+  }
+  if (!is_quantized && !options.quantization.empty() && options.quantization != "fp8") {
+    fail("--quantization {} needs a checkpoint in that format, but this one is not quantized; fp8 would quantize it",
+         options.quantization);
+  }
+  const DType dtype = options.dtype.value_or(checkpoint.config().dtype == DType::f16 ? DType::f16 : DType::bf16);
+  return {.dtype = dtype,
+          .cache_dtype = options.kv_cache_dtype.value_or(stored.declares_fp8_kv_cache() ? DType::e4m3 : dtype),
+          .block_tokens = options.block_size.value_or(kDefaultBlockSize),
+          .quantize_fp8 = options.quantization == "fp8"};
+}
+
+int choose_model_len(const ModelConfig& config, const ModelOptions& options) {
+  if (options.max_model_len == ModelOptions::kLongestThatFits) {
+    return std::min(config.max_positions, config.sliding_window.value_or(config.max_positions));
+  }
+  const int length = options.max_model_len.value_or(config.max_positions);
+  if (length > config.max_positions && !options.allow_long_max_model_len) {
+    fail(
+        "--max-model-len {} is more than the model's max_position_embeddings of {}; set "
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to allow it",
+        length, config.max_positions);
+  }
+  if (config.sliding_window && length > *config.sliding_window) {
+    fail(
+        "a context of {0} tokens is longer than the model's sliding window of {1}, which Quire cannot run yet: pass "
+        "--max-model-len {1}",
+        length, *config.sliding_window);
+  }
+  return length;
+}
+
+// The defaults are vLLM's for a server on such a device.
+RunnerConfig choose_limits(const Backend& backend, int model_len, const ModelOptions& options) {
+  const int64_t gib = backend.info().gpu ? backend.memory().total >> 30 : 0;
+  const bool large = gib >= 70 && backend.info().capability >= 90;
+  const int rows = options.max_num_seqs.value_or(large ? 1024 : 256);
+
+  int tokens = !large ? 2048 : gib >= 160 ? 16384 : 8192;
+  if (!options.enable_chunked_prefill) tokens = std::max(tokens, model_len);
+  tokens =
+      static_cast<int>(std::min<int64_t>(options.max_num_batched_tokens.value_or(tokens), int64_t{rows} * model_len));
+  if (!options.enable_chunked_prefill && tokens < model_len) {
+    fail("without chunked prefill, --max-num-batched-tokens ({}) must be at least --max-model-len ({})", tokens,
+         model_len);
+  }
+  return {.rows = std::min(rows, tokens),
+          .step_tokens = tokens,
+          .model_len = model_len,
+          .depth = options.async_scheduling ? 2 : 1,
+          .max_logprobs = options.max_logprobs,
+          .graphs = !options.enforce_eager};
+}
+
+}  // namespace
+
+std::unique_ptr<Executor> load_executor(const Checkpoint& checkpoint, const ModelOptions& options) {
+  const Precision precision = choose_precision(checkpoint, options);
+  const int model_len = choose_model_len(checkpoint.config(), options);
+  if (options.max_logprobs < 0 || options.max_logprobs > kMaxLogprobs) {
+    fail("--max-logprobs {} is not supported yet: it can be 0 to {}", options.max_logprobs, kMaxLogprobs);
+  }
+
+  Stopwatch watch;
+  std::unique_ptr<Backend> owned_backend = open_backend(options.device);
+  Backend& backend = *owned_backend;
+  const RunnerConfig config = choose_limits(backend, model_len, options);
+  log::info("Opened {} in {:.2f} s", backend.info().name, watch.lap());
+
+  const int64_t before = backend.memory().allocated;
+  std::unique_ptr<Model> model = load_model(backend, checkpoint, precision);
+  const int64_t weights = backend.memory().allocated - before;
+  log::info("Loaded {} ({}, {}) in {:.2f} s", checkpoint.config().architecture, precision.dtype, log::bytes(weights),
+            watch.lap());
+
+  auto runner = std::make_unique<Runner>(std::move(owned_backend), std::move(model), config);
+  const double warm_up = watch.lap();
+  const CacheSize cache = size_cache({.gpu = backend.info().gpu,
+                                      .use = backend.memory(),
+                                      .weights = weights,
+                                      .graphs = runner->graph_bytes(),
+                                      .block_bytes = runner->block_bytes(),
+                                      .block_tokens = precision.block_tokens,
+                                      .model_len = model_len},
+                                     options);
+  runner->start(cache.blocks, cache.model_len);
+  log::info(
+      "Warmed up in {:.2f} s, made the cache and graphs in {:.2f} s; {} stays free; a step takes {} sequences and {} "
+      "tokens",
+      warm_up, watch.lap(), log::bytes(backend.memory().free), config.rows, config.step_tokens);
+  return runner;
+}
+
+}  // namespace quire

@@ -1,0 +1,72 @@
+#include "app/memory_budget.h"
+
+#include <algorithm>
+#include <limits>
+#include <string>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/math.h"
+
+namespace quire {
+namespace {
+
+// Left free whatever the flags say: a GPU library still loads a kernel now and then.
+constexpr int64_t kHeadroom = 512 << 20;
+constexpr double kCpuUtilization = 0.92;
+// The host's memory has other users, and the prefix cache would touch all of the pool in time.
+constexpr int64_t kCpuDefaultCache = int64_t{4} << 30;
+
+}  // namespace
+
+CacheSize size_cache(const MemoryFacts& facts, const ModelOptions& options) {
+  const MemoryUse& use = facts.use;
+  const double utilization = options.gpu_memory_utilization.value_or(facts.gpu ? 1.0 : kCpuUtilization);
+  const auto share = static_cast<int64_t>(utilization * static_cast<double>(use.total));
+  // Other processes' memory is no part of Quire's share, but it is not free either.
+  const int64_t within_share = share - use.allocated - use.runtime - facts.graphs;
+  const int64_t within_free = std::max<int64_t>(use.free - facts.graphs - kHeadroom, 0);
+  const int64_t context_bytes = ceil_div(facts.model_len, facts.block_tokens) * facts.block_bytes;
+
+  int64_t bytes = std::clamp<int64_t>(within_share, 0, within_free);
+  std::string limit = fmt::format("--gpu-memory-utilization {}", utilization);
+  if (options.num_gpu_blocks_override || options.kv_cache_memory_bytes) {
+    bytes = options.num_gpu_blocks_override ? *options.num_gpu_blocks_override * facts.block_bytes
+                                            : *options.kv_cache_memory_bytes;
+    limit = options.num_gpu_blocks_override ? "--num-gpu-blocks-override" : "--kv-cache-memory-bytes";
+  } else if (within_free < within_share) {
+    limit = "the free memory";
+  }
+  if (!facts.gpu && !options.gpu_memory_utilization && !options.num_gpu_blocks_override &&
+      !options.kv_cache_memory_bytes && bytes > std::max(kCpuDefaultCache, context_bytes)) {
+    bytes = std::max(kCpuDefaultCache, context_bytes);
+    limit = "the CPU's default";
+  }
+
+  const int64_t blocks = std::min<int64_t>(bytes / facts.block_bytes, std::numeric_limits<int>::max());
+  const int64_t tokens = blocks * facts.block_tokens;
+  const std::string budget = fmt::format(
+      "Memory budget: {} in all, {} free; weights {}, activations and tables {}, graphs {}, runtime {}; "
+      "KV cache {} (set by {})",
+      log::bytes(use.total), log::bytes(use.free), log::bytes(facts.weights), log::bytes(use.allocated - facts.weights),
+      log::bytes(facts.graphs), log::bytes(use.runtime), log::bytes(blocks * facts.block_bytes), limit);
+
+  if (bytes > within_free) {
+    fail("the KV cache does not fit: at most {} is free for it, so the longest context that fits is {} tokens. {}",
+         log::bytes(within_free), within_free / facts.block_bytes * facts.block_tokens, budget);
+  }
+  const bool shorten = options.max_model_len == ModelOptions::kLongestThatFits;
+  if (blocks == 0 || (tokens < facts.model_len && !shorten)) {
+    fail(
+        "too little memory: a context of {} tokens needs {} of KV cache, and the longest context that fits is {} "
+        "tokens. {}. Lower --max-model-len, use --kv-cache-dtype fp8, or allow more memory",
+        facts.model_len, log::bytes(context_bytes), tokens, budget);
+  }
+  const int model_len = static_cast<int>(std::min<int64_t>(facts.model_len, tokens));
+  log::info("{}", budget);
+  log::info("KV cache: {} tokens in {} blocks of {}, enough for {:.1f} contexts of {} tokens", tokens, blocks,
+            facts.block_tokens, static_cast<double>(tokens) / model_len, model_len);
+  return {.blocks = static_cast<int>(blocks), .model_len = model_len};
+}
+
+}  // namespace quire

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "layers/loader.h"
+#include "layers/pass.h"
+
+namespace quire {
+
+// One projection, or several of the same input fused into one product.
+class Linear {
+ public:
+  struct Part {
+    std::string name;  // under the parent module
+    int64_t outputs = 0;
+  };
+  struct Spec {
+    std::string parent;
+    std::vector<Part> parts;
+    int64_t inputs = 0;
+    bool bias = false;
+    bool gated = false;
+  };
+
+  Linear(Loader& loader, const Spec& spec);
+
+  // The output head, which is never quantized. It is `embedding` itself if the checkpoint stores no `name`.
+  static Linear head(Loader& loader, const std::string& name, const std::string& embedding);
+
+  // The format that the op before this layer must write.
+  ActFormat input() const { return weight_.choice.input; }
+  int64_t inputs() const { return weight_.choice.layer.inputs; }
+  int64_t outputs() const { return weight_.choice.layer.outputs; }
+  const PackedWeight& weight() const { return weight_; }
+
+  // The view of `buffer` for that op to write.
+  Activation input_in(const Pass& pass, const InputBuffer& buffer) const {
+    return buffer.view(input(), pass.batch.tokens, inputs());
+  }
+
+  Tensor operator()(Pass& pass, const Activation& in, const Buffer& out) const;
+
+ private:
+  Linear(Loader& loader, const std::string& name, const LayerDesc& layer, WeightShard shard) {
+    pack(loader, name, layer, shard);
+  }
+
+  void pack(Loader& loader, const std::string& name, const LayerDesc& layer, WeightShard shard);
+
+  PackedWeight weight_;
+};
+
+}  // namespace quire

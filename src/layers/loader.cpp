@@ -1,0 +1,91 @@
+#include "layers/loader.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <span>
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace quire {
+namespace {
+
+// Stored by some producers, but of no effect on the result.
+bool is_spare(const Checkpoint& checkpoint, std::string_view name) {
+  constexpr std::array kEndings{"rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".q_scale"};
+  if (std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); })) return true;
+  if (!name.ends_with("_zero_point")) return false;
+  const Tensor zeros = checkpoint.find(name);
+  return std::ranges::all_of(std::span(zeros.as<const char>(), zeros.bytes()), [](char byte) { return byte == 0; });
+}
+
+// "0-3, 7" for rising numbers.
+std::string list_ranges(const std::vector<int>& numbers) {
+  std::string text;
+  for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
+    text += fmt::format("{}{}", first == 0 ? "" : ", ", numbers[first]);
+    if (last > first) text += fmt::format("-{}", numbers[last]);
+  }
+  return text;
+}
+
+}  // namespace
+
+Tensor Loader::take(const std::string& name, const Shape& shape, bool fp8) {
+  const Tensor tensor = checkpoint_.get(name, shape);
+  if (tensor.dtype == DType::i32 || (tensor.dtype == DType::e4m3) != fp8) {
+    fail("tensor {} is stored as {}, but config.json and Quire expect {}", name, tensor.dtype,
+         fp8 ? "fp8_e4m3" : "an unquantized tensor");
+  }
+  taken_.insert(name);
+  return tensor;
+}
+
+Buffer Loader::upload(const std::string& name, const Shape& shape, DType dtype) {
+  const Tensor tensor = take(name, shape);
+  Buffer buffer = backend_.allocate(tensor.count() * size_of(dtype));
+  backend_.upload_as(buffer.view(dtype, tensor.rows, tensor.cols), tensor);
+  return buffer;
+}
+
+std::vector<float> Loader::take_scales(const std::string& name, int64_t count) {
+  taken_.insert(name);
+  return read_scales(checkpoint_, name, count);
+}
+
+KvScales Loader::take_kv_scales(std::string_view attention) {
+  KvScales scales = read_kv_scales(checkpoint_, attention);
+  taken_.insert(scales.tensors.begin(), scales.tensors.end());
+  return scales;
+}
+
+void Loader::record_choice(std::string_view module, std::string choice) {
+  const size_t digit = module.find_first_of("0123456789");
+  if (digit == std::string_view::npos) {
+    choices_[std::string(module)].try_emplace(std::move(choice));
+    return;
+  }
+  int layer = 0;
+  const char* rest = std::from_chars(module.begin() + digit, module.end(), layer).ptr;
+  const std::string pattern = fmt::format("{}*{}", module.substr(0, digit), std::string_view(rest, module.end()));
+  choices_[pattern][std::move(choice)].push_back(layer);
+}
+
+void Loader::finish() const {
+  std::vector<std::string> unused = checkpoint_.names();
+  std::erase_if(unused, [&](const std::string& name) { return taken_.contains(name) || is_spare(checkpoint_, name); });
+  if (!unused.empty()) {
+    fail("the checkpoint holds tensor {}{}, which a {} with this config.json has no use for", unused.front(),
+         unused.size() > 1 ? fmt::format(" (and {} more)", unused.size() - 1) : "", checkpoint_.config().architecture);
+  }
+  for (const auto& [module, choices] : choices_) {
+    for (const auto& [choice, layers] : choices) {
+      log::info("Kernel for {}{}: {}", module, layers.empty() ? "" : fmt::format(" [{}]", list_ranges(layers)), choice);
+    }
+  }
+}
+
+}  // namespace quire

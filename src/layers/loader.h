@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backend/backend.h"
+#include "checkpoint/checkpoint.h"
+
+namespace quire {
+
+// The formats that a model is to run in.
+struct Precision {
+  DType dtype = DType::bf16;
+  DType cache_dtype = DType::bf16;
+  int block_tokens = 0;
+  bool quantize_fp8 = false;  // 16-bit matrices become FP8 by channel, with inputs by token
+};
+
+// What layers load themselves through. It keeps account of the tensors that they take and the kernels that they get.
+class Loader {
+ public:
+  Loader(Backend& backend, const Checkpoint& checkpoint, Precision precision)
+      : backend_(backend), checkpoint_(checkpoint), precision_(precision) {}
+
+  Backend& backend() const { return backend_; }
+  const Checkpoint& checkpoint() const { return checkpoint_; }
+  const Precision& precision() const { return precision_; }
+
+  // These fail, naming the tensor, unless it is there with that shape and a type that fits.
+  Tensor take(const std::string& name, const Shape& shape, bool fp8 = false);
+  Buffer upload(const std::string& name, const Shape& shape, DType dtype);
+  std::vector<float> take_scales(const std::string& name, int64_t count);
+  KvScales take_kv_scales(std::string_view attention);
+
+  void record_choice(std::string_view module, std::string choice);
+
+  // Refuses a checkpoint with tensors that no layer took, then logs the choices.
+  void finish() const;
+
+ private:
+  Backend& backend_;
+  const Checkpoint& checkpoint_;
+  Precision precision_;
+  std::set<std::string, std::less<>> taken_;
+  // A module's name with `*` for its layer's number, then a choice, then the layers that got it.
+  std::map<std::string, std::map<std::string, std::vector<int>>> choices_;
+};
+
+}  // namespace quire

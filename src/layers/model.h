@@ -1,0 +1,29 @@
+#pragma once
+
+#include <vector>
+
+#include "layers/linear.h"
+#include "layers/pass.h"
+#include "step/plan.h"
+
+namespace quire {
+
+// An architecture with its weights on a device. It holds no state of a step: that is all in the Pass.
+class Model {
+ public:
+  virtual ~Model() = default;
+
+  virtual std::vector<CacheSpec> cache_specs() const = 0;
+  virtual const AttentionChoice& attention() const = 0;
+  virtual Widths widths() const = 0;
+
+  // A pass calls these in order. They are apart so that a pipeline stage can run the middle alone.
+  virtual Hidden embed(Pass& pass) const = 0;
+  virtual Hidden forward(Pass& pass, Hidden hidden) const = 0;
+  virtual Tensor finish(Pass& pass, Hidden hidden) const = 0;  // [tokens, hidden]: the head's input
+
+  // The runner applies it, to the few rows whose logits are wanted.
+  virtual const Linear& head() const = 0;
+};
+
+}  // namespace quire

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "backend/backend.h"
+
+namespace quire {
+
+// The widest row that a model puts in each part of the Scratch.
+struct Widths {
+  int64_t hidden = 0;
+  int64_t queries = 0;
+  int64_t projected = 0;
+  int64_t gated = 0;
+};
+
+// Room for a linear layer's input in any format.
+class InputBuffer {
+ public:
+  InputBuffer(Backend& backend, DType dtype, int tokens, int64_t width);
+
+  Activation view(ActFormat format, int tokens, int64_t width) const;
+
+ private:
+  DType dtype_;
+  Buffer wide_;
+  Buffer fp8_;
+  Buffer scales_;
+};
+
+// Every activation of a pass, allocated once so that any pass can be captured. All layers use the same ones.
+struct Scratch {
+  Scratch(Backend& backend, DType dtype, int tokens, const Widths& widths);
+
+  DType dtype;
+  Buffer residual;
+  Buffer delta;      // what attention or the MLP adds to the residual
+  Buffer projected;  // the output of a fused projection
+  Buffer queries;
+  InputBuffer input;  // from a norm or from attention
+  InputBuffer gated;  // apart from `input`, since one op reads that and writes this
+};
+
+// All that a layer needs to run one step.
+struct Pass {
+  Tensor rows(const Buffer& buffer, int64_t width) const { return buffer.view(scratch.dtype, batch.tokens, width); }
+
+  Backend& backend;
+  const Scratch& scratch;
+  Batch batch;
+  RowTables tables;
+  std::span<void* const> pages;  // by layer
+  void* attention_workspace = nullptr;
+};
+
+// The residual stream between blocks. Its value is the sum of the two, which the next norm takes as it goes.
+struct Hidden {
+  Tensor delta;  // may be empty
+  Tensor residual;
+};
+
+}  // namespace quire

@@ -1,0 +1,1 @@
+quire_module(runner USES step layers backend)

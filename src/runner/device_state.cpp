@@ -1,0 +1,121 @@
+#include "runner/device_state.h"
+
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "base/error.h"
+
+namespace quire {
+
+DeviceState::DeviceState(Backend& backend, const Capacity& capacity)
+    : backend_(backend), rows_(capacity.rows), step_tokens_(capacity.step_tokens) {
+  tables_.max_len = capacity.model_len;
+  tables_.block_tokens = capacity.groups.front().block_tokens;
+  tables_.max_blocks = ceil_div(tables_.max_len, tables_.block_tokens);
+  arena_ = backend.allocate(lay_out(nullptr));
+  lay_out(arena_.as<int32_t>());
+}
+
+// Points every table into `arena`, if there is one yet. Returns the bytes that they take.
+int64_t DeviceState::lay_out(int32_t* arena) {
+  int64_t bytes = 0;
+  const auto place = [&]<class T>(T*& table, int64_t count) {
+    if (arena) table = reinterpret_cast<T*>(arena + bytes / int64_t{sizeof(int32_t)});
+    bytes += round_up(count * int64_t{sizeof(T)}, 256);
+  };
+  place(batch_.rows, rows_);
+  place(batch_.starts, rows_ + 1);
+  place(batch_.lengths, rows_);
+  place(batch_.ids, step_tokens_);
+  place(batch_.positions, step_tokens_);
+  place(batch_.slots, step_tokens_);
+  place(sampled_rows_, rows_);
+  place(picks_, rows_);
+  place(tables_.lengths, rows_);
+  place(tables_.sampling, rows_);
+  place(tables_.blocks, int64_t{rows_} * tables_.max_blocks);
+  place(tables_.tokens, int64_t{rows_} * tables_.max_len);
+  return bytes;
+}
+
+Batch DeviceState::batch(int seqs, int tokens, int max_query) const {
+  QUIRE_CHECK(seqs <= rows_ && tokens <= step_tokens_);
+  Batch batch = batch_;
+  batch.seqs = seqs;
+  batch.tokens = tokens;
+  batch.max_query = max_query;
+  return batch;
+}
+
+// A write that continues the last one joins its run.
+void DeviceState::write(const void* destination, std::span<const int32_t> words) {
+  const int64_t to = static_cast<const int32_t*>(destination) - arena_.as<int32_t>();
+  if (runs_.empty() || runs_.back().to + runs_.back().count != to) {
+    runs_.push_back({.to = to, .from = static_cast<int32_t>(words_.size()), .count = 0});
+  }
+  runs_.back().count += static_cast<int32_t>(words.size());
+  words_.insert(words_.end(), words.begin(), words.end());
+}
+
+void DeviceState::write_batch(const StepPlan& plan, int seqs) {
+  const int real = static_cast<int>(plan.work.size());
+  QUIRE_CHECK(real <= seqs && seqs <= rows_);
+  for (int seq = 0; seq < real; ++seq) write(batch_.rows + seq, plan.work[seq].row);
+
+  int start = 0;
+  for (int seq = 0; seq <= seqs; ++seq) {
+    write(batch_.starts + seq, start);
+    if (seq < real) start += plan.work[seq].tokens;
+  }
+
+  int sampled = 0;
+  for (const Work& work : plan.work) {
+    if (work.sample) write(sampled_rows_ + sampled++, work.row);
+  }
+
+  int end = 0;
+  int picked = 0;
+  for (const Work& work : plan.work) {
+    end += work.tokens;
+    if (work.sample) write(picks_ + picked++, end - 1);
+  }
+  while (picked < seqs) write(picks_ + picked++, 0);
+}
+
+void DeviceState::apply(const StepPlan& plan, int seqs, Buffer& staging) {
+  runs_.clear();
+  words_.clear();
+  for (const RowInit& init : plan.admitted) {
+    QUIRE_CHECK(init.row < rows_ && std::ssize(init.tokens) <= tables_.max_len);
+    const RowSampling sampling{.seed = init.sampling.seed,
+                               .temperature = init.sampling.temperature,
+                               .top_k = init.sampling.top_k,
+                               .top_p = init.sampling.top_p,
+                               .min_p = init.sampling.min_p,
+                               .logprobs = init.sampling.logprobs,
+                               .known = static_cast<int32_t>(init.tokens.size())};
+    write(tables_.sampling + init.row, std::bit_cast<std::array<int32_t, sizeof sampling / sizeof(int32_t)>>(sampling));
+    write(tables_.lengths + init.row, init.cached);
+    write(tables_.tokens + int64_t{init.row} * tables_.max_len, init.tokens);
+  }
+  for (const BlockGrant& grant : plan.blocks) {
+    QUIRE_CHECK(grant.group == 0 && grant.row < rows_ && grant.index < tables_.max_blocks);
+    write(tables_.blocks + int64_t{grant.row} * tables_.max_blocks + grant.index, grant.block);
+  }
+  write_batch(plan, seqs);
+
+  const auto run_bytes = static_cast<int64_t>(std::span(runs_).size_bytes());
+  const auto word_bytes = static_cast<int64_t>(std::span(words_).size_bytes());
+  // Only a step that admits many long, cached prompts outgrows the first buffer.
+  if (staging.bytes() < run_bytes + word_bytes) staging = backend_.allocate_host(2 * (run_bytes + word_bytes));
+  auto* words = reinterpret_cast<int32_t*>(staging.as<std::byte>() + run_bytes);
+  std::memcpy(staging.data(), runs_.data(), run_bytes);
+  std::memcpy(words, words_.data(), word_bytes);
+  backend_.scatter({.runs = staging.as<ScatterArgs::Run>(),
+                    .words = words,
+                    .count = static_cast<int>(runs_.size()),
+                    .arena = arena_.as<int32_t>()});
+}
+
+}  // namespace quire
