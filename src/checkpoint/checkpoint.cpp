@@ -40,20 +40,20 @@ void Checkpoint::open_weights() {
 }
 
 void Checkpoint::open_shards(const std::filesystem::path& index) {
-  for (const auto& [shard, names] : checkpoint::read_index(index)) {
+  using namespace checkpoint;
+  std::vector<std::string> ignored;
+  for (const auto& [shard, names] : read_index(index)) {
     const std::filesystem::path path = folder_ / shard;
-    if (!checkpoint::is_file(path)) fail("{} is missing, though {} lists it", path.string(), checkpoint::kIndexFile);
+    if (!is_file(path)) fail("{} is missing, though {} lists it", path.string(), kIndexFile);
     StoredTensors held = files_.emplace_back(path).tensors();
     for (const std::string& name : names) {
-      if (!held.contains(name))
-        fail("{} lacks {}, though {} places it there", path.string(), name, checkpoint::kIndexFile);
+      if (!held.contains(name)) fail("{} lacks {}, though {} places it there", path.string(), name, kIndexFile);
       tensors_.insert(held.extract(name));
     }
-    if (!held.empty()) {
-      log::warning("Ignoring {} tensor(s) in {} that the index does not place there, such as {}", held.size(), shard,
-                   held.begin()->first);
-    }
+    for (const auto& entry : held) ignored.push_back(fmt::format("{} in {}", entry.first, shard));
   }
+  if (ignored.empty()) return;
+  log::warning("Ignoring {} stored tensors that the index does not point to, such as {}", ignored.size(), ignored[0]);
 }
 
 std::vector<std::string> Checkpoint::names() const {

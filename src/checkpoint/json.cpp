@@ -80,6 +80,8 @@ std::string quote_non_finite(std::string_view text) {
 }  // namespace
 
 Json Json::parse(std::string_view text, std::string source, bool unique_keys) {
+  // nlohmann would take it for the end of the text.
+  if (text.find('\0') != std::string_view::npos) fail("{} is not valid JSON: it has a zero byte", source);
   Validator validator(source, unique_keys);
   nlohmann::json::sax_parse(text, &validator);
   Json json;

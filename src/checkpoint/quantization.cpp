@@ -18,6 +18,7 @@ namespace {
 using checkpoint::Json;
 
 constexpr std::string_view kMethod = "compressed-tensors";
+constexpr std::string_view kPerTensor = "static tensor";
 constexpr std::string_view kSupported = "the only quantized checkpoints that load are compressed-tensors FP8";
 
 // An entry of `targets` or `ignore`: a module's full name, "re:" and a pattern anchored at the start, or a class.
@@ -64,21 +65,21 @@ std::string fp8_scaling(const Json& arguments) {
   return (arguments["dynamic"].boolean(false) ? "dynamic " : "static ") + strategy;
 }
 
-// 0 or 1 for the scaling that `arguments` have; any other is refused.
-size_t choose_scaling(const Json& arguments, std::string_view first, std::string_view second) {
+// Whether `arguments` have the scaling `finer` and not kPerTensor. Any third one is refused.
+bool is_scaled_by(const Json& arguments, std::string_view finer) {
   if (!arguments) arguments.refuse("both the weights and their inputs must be FP8");
   const std::string scaling = fp8_scaling(arguments);
-  if (scaling != first && scaling != second) {
-    arguments.refuse(fmt::format("its scales are {}, not {} or {}", scaling, first, second));
+  if (scaling != kPerTensor && scaling != finer) {
+    arguments.refuse(fmt::format("its scales are {}, not {} or {}", scaling, kPerTensor, finer));
   }
-  return scaling == first ? 0 : 1;
+  return scaling == finer;
 }
 
 QuantScheme read_group(const Json& group, const Json& default_format) {
   using Weights = QuantScheme::Weights;
   using Input = QuantScheme::Input;
-  const bool by_channel = choose_scaling(group["weights"], "static tensor", "static channel") == 1;
-  const bool by_token = choose_scaling(group["input_activations"], "static tensor", "dynamic token") == 1;
+  const bool by_channel = is_scaled_by(group["weights"], "static channel");
+  const bool by_token = is_scaled_by(group["input_activations"], "dynamic token");
   if (group["output_activations"]) group["output_activations"].refuse("outputs cannot be quantized");
   const Json format = group["format"] ? group["format"] : default_format;
   const std::string name = format.string("float-quantized");
@@ -141,7 +142,7 @@ Quantization Quantization::read(const std::filesystem::path& folder, std::string
   for (const Json& target : json["ignore"].items()) rules->ignore.emplace_back(target);
   if (const Json cache = json["kv_cache_scheme"]) {
     const std::string scaling = fp8_scaling(cache);
-    if (scaling != "static tensor") cache.refuse(fmt::format("its scales are {}, not static tensor", scaling));
+    if (scaling != kPerTensor) cache.refuse(fmt::format("its scales are {}, not {}", scaling, kPerTensor));
     rules->fp8_kv_cache = true;
   }
   Quantization quantization;
