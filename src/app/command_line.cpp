@@ -154,7 +154,7 @@ void add_serve(CLI::App& app, ServeOptions& options, AccessLog& access_log) {
 
   const Group generation{app, "Generation"};
   generation.add("--seed", "N", "For requests that bring none (0)", integer(options.seed, 0, kMostInt64));
-  generation.add("--max-logprobs", "N", "The most that a request may ask for; -1 is all (20)",
+  generation.add("--max-logprobs", "N", "The most that a request may ask for (20)",
                  integer(options.model.max_logprobs, -1));
   generation.add("--generation-config", "SOURCE", "Sampling defaults: auto (the model's), vllm (none) or a folder",
                  store(options.generation_config));

@@ -2,6 +2,7 @@
 
 #include <future>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "app/load.h"
@@ -42,7 +43,7 @@ void serve(const ServeOptions& options) {
   const ModelFolders folders = locate(options.source);
   std::optional<Checkpoint> checkpoint(std::in_place, folders.model,
                                        CheckpointOptions{.hf_overrides = options.source.hf_overrides});
-  FrontendConfig config = frontend_config(options, folders.model);
+  const FrontendConfig config = frontend_config(options, folders.model);
   if (!std::filesystem::exists(folders.tokenizer / "tokenizer.json")) {
     fail("{} has no tokenizer.json; --tokenizer can name a folder or a Hub id that has one",
          folders.tokenizer.string());
@@ -55,8 +56,7 @@ void serve(const ServeOptions& options) {
   checkpoint.reset();
   const Tokenizer tokenizer = pending_tokenizer.get();
 
-  config.tokenizer_eos = tokenizer.eos_id();
-  Frontend frontend(tokenizer, &chat_template, *executor, std::move(config));
+  Frontend frontend(tokenizer, chat_template, *executor, config);
   server.run(frontend);
 }
 
