@@ -1,1 +1,1 @@
-quire_module(text LIBRARIES deps_pcre2)
+quire_module(text USES jinja LIBRARIES deps_pcre2)
