@@ -1,0 +1,1 @@
+quire_test(runner SOURCES tiny_llama.cpp USES app checkpoint cuda engine)

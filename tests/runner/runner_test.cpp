@@ -1,0 +1,356 @@
+// How work is scheduled must not change what a real executor computes. QUIRE_TEST_MODEL names a checkpoint folder to
+// use in place of the tiny one; QUIRE_REQUIRE_GPU makes a missing GPU a failure.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <future>
+#include <map>
+#include <random>
+#include <span>
+
+#include "app/load.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/math.h"
+#include "checkpoint/checkpoint.h"
+#include "cuda/cuda_backend.h"
+#include "engine/engine.h"
+#include "runner/tiny_llama.h"
+
+namespace quire {
+namespace {
+
+constexpr int kModelLen = 1152;
+constexpr int kRows = 12;
+constexpr double kFp8CacheKl = 0.04;  // from a wide cache
+
+struct Variant {
+  const char* name;
+  Device device;
+  DType dtype;
+  std::optional<DType> cache;
+  double max_kl;  // mean, between two schedules
+};
+
+constexpr Variant kCpu{"cpu_float32", Device::cpu, DType::f32, {}, 1e-8};
+constexpr Variant kCpuFp8{"cpu_fp8_cache", Device::cpu, DType::bf16, DType::e4m3, 0.002};
+constexpr Variant kCuda{"cuda_bfloat16", Device::cuda, DType::bf16, {}, 0.002};
+// The GPU's kernels differ in the last bit, which can move a cached FP8 value by a whole step of 6 to 12%.
+constexpr Variant kCudaFp8{"cuda_fp8_cache", Device::cuda, DType::bf16, DType::e4m3, 0.01};
+
+std::ostream& operator<<(std::ostream& out, const Variant& variant) { return out << variant.name; }
+
+const std::filesystem::path& tiny_folder() {
+  static const TinyLlama model;
+  return model.folder();
+}
+
+std::vector<Token> random_tokens(int count, int seed) {
+  std::mt19937 random(seed);
+  std::vector<Token> tokens(count);
+  for (Token& token : tokens) token = static_cast<Token>(random() % 512);
+  return tokens;
+}
+
+// Ids count from 0. Lengths lie around block edges, and two sequences grow past 512 and 1,024, where kernels may
+// change.
+std::vector<Request> workload() {
+  constexpr int kPrompts[kRows] = {1, 15, 16, 17, 140, 192, 192, 64, 33, 170, 500, 1010};
+  std::vector<Request> requests(kRows);
+  for (int i = 0; i < kRows; ++i) {
+    Request& request = requests[i];
+    request = {.id = static_cast<RequestId>(i), .prompt = random_tokens(kPrompts[i], i), .max_tokens = 250 - 15 * i};
+    if (kPrompts[i] > 130) std::ranges::copy(random_tokens(130, 100), request.prompt.begin());
+    request.sampling = {.temperature = i % 2 == 0 ? 0 : 0.8F,
+                        .top_k = i % 3 == 0 ? 40 : 0,
+                        .top_p = i % 4 == 1 ? 0.9F : 1,
+                        .seed = request.id};
+  }
+  requests[6].prompt = requests[5].prompt;
+  return requests;
+}
+
+struct Outcome {
+  std::vector<std::vector<Token>> tokens;  // by request
+  std::vector<std::vector<float>> logits;  // by request: its rows, end to end
+  std::vector<size_t> batches;             // the tokens that each step gave, if any
+  EngineStats stats;
+};
+
+// Runs the requests on a new engine: all at once, or one every `gap` steps.
+Outcome run(Executor& executor, const ModelOptions& options, const std::vector<Request>& requests, size_t gap = 0) {
+  Outcome outcome;
+  outcome.tokens.resize(requests.size());
+  outcome.logits.resize(requests.size());
+  size_t submitted = gap == 0 ? requests.size() : 1;
+  size_t finished = 0;
+  std::promise<void> done;
+  std::optional<Engine> engine;
+  const auto take = [&](const std::vector<TokenEvent>& events) {
+    outcome.batches.push_back(events.size());
+    for (const TokenEvent& event : events) {
+      EXPECT_EQ(event.error, "");
+      outcome.tokens[event.request].push_back(event.token);
+      std::vector<float>& logits = outcome.logits[event.request];
+      logits.insert(logits.end(), event.logits.begin(), event.logits.end());
+      if (event.finish != FinishReason::none) ++finished;
+    }
+    if (submitted < requests.size() && (finished == submitted || outcome.batches.size() % gap == 0)) {
+      engine->submit({requests[submitted++]});
+    }
+    if (finished == requests.size()) done.set_value();
+  };
+  engine.emplace(executor, EngineConfig{options.enable_prefix_caching, options.enable_chunked_prefill},
+                 Engine::Sinks{.events = take});
+  engine->submit(gap == 0 ? requests : std::vector{requests.front()});
+  done.get_future().wait();
+  outcome.stats = engine->stats();
+  engine.reset();
+  return outcome;
+}
+
+double log_sum_exp(std::span<const float> logits) {
+  const double top = *std::ranges::max_element(logits);
+  double sum = 0;
+  for (const float logit : logits) sum += std::exp(logit - top);
+  return top + std::log(sum);
+}
+
+// Summed over the rows.
+double total_kl(std::span<const float> expected, std::span<const float> actual, size_t vocab) {
+  if (expected.empty() || expected.size() != actual.size())
+    fail("{} logits came, not {}", actual.size(), expected.size());
+  double total = 0;
+  for (size_t start = 0; start < expected.size(); start += vocab) {
+    const double expected_sum = log_sum_exp(expected.subspan(start, vocab));
+    const double actual_sum = log_sum_exp(actual.subspan(start, vocab));
+    for (size_t i = start; i < start + vocab; ++i) {
+      const double logprob = expected[i] - expected_sum;
+      total += std::exp(logprob) * (logprob - (actual[i] - actual_sum));
+    }
+  }
+  return total;
+}
+
+class OnDevice : public testing::TestWithParam<Variant> {
+ protected:
+  void SetUp() override {
+    log::set_level(log::Level::warning);
+    if (GetParam().device == Device::cpu || cuda::available()) return;
+    ASSERT_EQ(std::getenv("QUIRE_REQUIRE_GPU"), nullptr) << "there is no GPU";
+    GTEST_SKIP() << "there is no GPU";
+  }
+
+  // One request at a time, whole prompts, no prefix cache, no graphs and no overlap.
+  static ModelOptions plain() {
+    return {.device = GetParam().device,
+            .dtype = GetParam().dtype,
+            .kv_cache_dtype = GetParam().cache,
+            .max_model_len = kModelLen,
+            .num_gpu_blocks_override = 256,
+            .max_num_seqs = 1,
+            .max_num_batched_tokens = kModelLen,
+            .enable_prefix_caching = false,
+            .enable_chunked_prefill = false,
+            .async_scheduling = false,
+            .enforce_eager = true};
+  }
+
+  static double report(std::string_view what, double kl) {
+    fmt::print("{}, {}: mean KL {:.2e}\n", GetParam().name, what, kl);
+    return kl;
+  }
+};
+
+class Invariance : public OnDevice {
+ protected:
+  struct Baseline {
+    Capacity capacity;
+    Outcome outcome;
+  };
+
+  static std::unique_ptr<Executor> load(const ModelOptions& options) {
+    const char* folder = std::getenv("QUIRE_TEST_MODEL");
+    return load_executor(Checkpoint(folder != nullptr ? folder : tiny_folder()), options);
+  }
+
+  static const Baseline& baseline() {
+    static std::map<std::string, Baseline> known;
+    if (!known.contains(GetParam().name)) {
+      std::vector<Request> requests = workload();
+      for (Request& request : requests) request.logits = Logits::outputs;
+      const auto executor = load(plain());
+      known[GetParam().name] = {executor->capacity(), run(*executor, plain(), requests)};
+    }
+    return known[GetParam().name];
+  }
+
+  static ModelOptions batched() {
+    ModelOptions options = plain();
+    options.max_num_seqs = kRows;
+    return options;
+  }
+
+  // Room for the longest sequence and no more.
+  static int few_blocks() { return ceil_div(kModelLen, baseline().capacity.groups.at(0).block_tokens); }
+
+  // Runs the workload freely, then forced along the baseline's tokens for its logits. Returns the second run.
+  static Outcome expect_as_baseline(std::string_view what, const ModelOptions& options, size_t gap = 0) {
+    const Outcome& expected = baseline().outcome;
+    const size_t vocab = baseline().capacity.vocab_size;
+    const auto executor = load(options);
+    std::vector<Request> requests = workload();
+    const Outcome free = run(*executor, options, requests, gap);
+    for (Request& request : requests) {
+      const std::vector<Token>& tokens = expected.tokens[request.id];
+      if (GetParam().dtype == DType::f32) {
+        EXPECT_EQ(free.tokens[request.id], tokens) << "request " << request.id;
+      } else if (request.sampling.temperature == 0) {
+        expect_same_up_to_a_close_call(tokens, free.tokens[request.id], expected.logits[request.id]);
+      }
+      request.forced = tokens;
+      request.logits = Logits::outputs;
+    }
+
+    Outcome forced = run(*executor, options, requests, gap);
+    EXPECT_EQ(forced.tokens, expected.tokens);
+    double total = 0;
+    for (int i = 0; i < kRows; ++i) total += total_kl(expected.logits[i], forced.logits[i], vocab);
+    EXPECT_LE(report(what, total / static_cast<double>(expected.stats.output_tokens)), GetParam().max_kl);
+    return forced;
+  }
+
+  // In 16 bits greedy outputs may part, but only where the baseline found both tokens about as likely.
+  static void expect_same_up_to_a_close_call(const std::vector<Token>& expected, const std::vector<Token>& actual,
+                                             std::span<const float> logits) {
+    ASSERT_EQ(actual.size(), expected.size());
+    const auto [ours, theirs] = std::ranges::mismatch(expected, actual);
+    if (ours == expected.end()) return;
+    const auto row = logits.subspan((ours - expected.begin()) * (logits.size() / expected.size()));
+    EXPECT_LT(row[*ours] - row[*theirs], 1) << "output " << ours - expected.begin();
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, Invariance, testing::Values(kCpu, kCpuFp8, kCuda, kCudaFp8),
+                         testing::PrintToStringParamName());
+
+// Or the tests below could not fail.
+TEST_P(Invariance, OneWrongBlockWouldBreakTheBound) {
+  Request request = workload()[7];
+  request.forced = baseline().outcome.tokens[7];
+  request.logits = Logits::outputs;
+  request.id = 0;
+  std::ranges::copy(random_tokens(16, 200), request.prompt.begin() + 32);
+  const Outcome outcome = run(*load(plain()), plain(), {request});
+  const double total = total_kl(baseline().outcome.logits[7], outcome.logits[0], baseline().capacity.vocab_size);
+  EXPECT_GT(report("16 other tokens", total / request.max_tokens), GetParam().max_kl);
+}
+
+TEST_P(Invariance, ChunkSize) {
+  for (const int tokens : {13, 200}) {
+    ModelOptions options = batched();
+    options.enable_chunked_prefill = true;
+    options.max_num_batched_tokens = tokens;
+    expect_as_baseline(fmt::format("steps of {} tokens", tokens), options);
+  }
+}
+
+TEST_P(Invariance, S2PrefixHits) {
+  ModelOptions options = batched();
+  options.enable_prefix_caching = true;
+  EXPECT_GE(expect_as_baseline("hits in the writer's step", options).stats.cached_tokens, 5 * 128);
+  options.max_num_seqs = 1;
+  EXPECT_GE(expect_as_baseline("hits on finished requests", options).stats.cached_tokens, 5 * 128);
+}
+
+TEST_P(Invariance, S3Preemption) {
+  ModelOptions options = batched();
+  options.num_gpu_blocks_override = few_blocks();
+  EXPECT_GT(expect_as_baseline("preemption", options).stats.preemptions, 0);
+}
+
+TEST_P(Invariance, A5A6GraphsAsTheBatchGrowsAndShrinks) {
+  ModelOptions options = batched();
+  options.enforce_eager = false;
+  const std::vector<size_t> batches = expect_as_baseline("graphs", options, 4).batches;
+  const auto peak = std::find(batches.begin(), batches.end(), kRows);
+  for (size_t size = 1; size < kRows; ++size) {
+    EXPECT_GE(std::count(batches.begin(), peak, size), 2) << size;
+    EXPECT_GE(std::count(peak, batches.end(), size), 2) << size;
+  }
+}
+
+TEST_P(Invariance, Overlap) {
+  ModelOptions options = batched();
+  options.async_scheduling = true;
+  expect_as_baseline("overlap", options, 3);
+}
+
+TEST_P(Invariance, A6AllAtOnceWithTheCacheFull) {
+  ModelOptions options = batched();
+  options.num_gpu_blocks_override = few_blocks();
+  options.max_num_batched_tokens = 96;
+  options.enable_prefix_caching = options.enable_chunked_prefill = options.async_scheduling = true;
+  options.enforce_eager = false;
+  const EngineStats stats = expect_as_baseline("all at once", options).stats;
+  EXPECT_GT(stats.preemptions, 0);
+  EXPECT_GT(stats.cached_tokens, 0);
+}
+
+class Fp8Cache : public OnDevice {};
+
+INSTANTIATE_TEST_SUITE_P(, Fp8Cache, testing::Values(kCpuFp8, kCudaFp8), testing::PrintToStringParamName());
+
+TEST_P(Fp8Cache, F1EveryPathAppliesTheCheckpointsScales) {
+  constexpr int kLength = 200;
+  constexpr int kScored = 48;  // the last positions
+  const Checkpoint checkpoint(tiny_folder());
+  const size_t vocab = checkpoint.config().vocab_size;
+  const std::vector<Token> text = random_tokens(kLength, 0);
+  const auto scored_logits = [&](const ModelOptions& options, const std::vector<Request>& requests) {
+    const Outcome outcome = run(*load_executor(checkpoint, options), options, requests);
+    EXPECT_EQ(outcome.stats.cached_tokens >= int64_t{kScored} * 128, options.enable_prefix_caching);
+    std::vector<float> rows;
+    for (const std::vector<float>& logits : outcome.logits) rows.insert(rows.end(), logits.begin(), logits.end());
+    QUIRE_CHECK(rows.size() >= kScored * vocab);
+    return std::vector(rows.end() - static_cast<ptrdiff_t>(kScored * vocab), rows.end());
+  };
+
+  const Request whole{.prompt = text, .logits = Logits::all};
+  const Request stepwise{.prompt = {text.front()},
+                         .max_tokens = kLength,
+                         .forced = {text.begin() + 1, text.end()},
+                         .logits = Logits::outputs};
+  std::vector<Request> repeats{{.prompt = text}};
+  for (int length = kLength - kScored + 1; length <= kLength; ++length) {
+    repeats.push_back(
+        {.id = repeats.size(), .prompt = {text.begin(), text.begin() + length}, .logits = Logits::outputs});
+  }
+  ModelOptions wide = plain();
+  wide.kv_cache_dtype.reset();
+  ModelOptions chunked = plain();
+  chunked.enable_chunked_prefill = true;
+  chunked.max_num_batched_tokens = 24;
+  ModelOptions serving = plain();
+  serving.enforce_eager = false;
+  ModelOptions caching = plain();
+  caching.enable_prefix_caching = true;
+
+  const std::vector<float> reference = scored_logits(wide, {whole});
+  const std::vector<float> fresh = scored_logits(plain(), {whole});
+  const double cost = report("fresh prefill from a wide cache", total_kl(reference, fresh, vocab) / kScored);
+  EXPECT_GT(cost, 0);
+  EXPECT_LE(cost, kFp8CacheKl);
+  for (const auto& [path, logits] : {std::pair{"later chunks", scored_logits(chunked, {whole})},
+                                     {"cache hits", scored_logits(caching, repeats)},
+                                     {"decode", scored_logits(serving, {stepwise})}}) {
+    EXPECT_LE(report(fmt::format("{} from fresh prefill", path), total_kl(fresh, logits, vocab) / kScored),
+              GetParam().max_kl);
+    EXPECT_LE(total_kl(reference, logits, vocab) / kScored, kFp8CacheKl) << path;
+  }
+}
+
+}  // namespace
+}  // namespace quire
