@@ -1,0 +1,128 @@
+"""What Quire's logits are compared with: Transformers in float32, as it is or with Quire's roundings put in."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FP8_MAX = 448.0
+Rounding = Callable[[Tensor], Tensor]
+
+torch.set_float32_matmul_precision("highest")  # no TF32
+
+
+def read_windows(model: Path, text: Path, size: int, max_tokens: int) -> list[list[int]]:
+    """The token ids that `quire perplexity` scores."""
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    ids = tokenizer.encode(text.read_bytes().decode("utf-8-sig"), add_special_tokens=False).ids[:max_tokens]
+    return [ids[start : start + size] for start in range(0, len(ids) - 1, size)]
+
+
+class Reference:
+    """Logits of [positions, vocabulary]. They take gigabytes, so each slice is made from the last hidden states."""
+
+    @torch.no_grad()
+    def __init__(self, model: nn.Module, windows: list[list[int]]) -> None:
+        ids = [torch.tensor(window, device=DEVICE) for window in windows]
+        self.targets = torch.cat([window[1:] for window in ids])
+        self.hidden = torch.cat([model.model(window[None, :-1], use_cache=False)[0][0] for window in ids])
+        self.head = model.lm_head.weight.detach()
+        self.shape = (len(self.hidden), len(self.head))
+
+    def __getitem__(self, positions: slice) -> Tensor:
+        return self.hidden[positions] @ self.head.T
+
+
+def load_pretrained(folder: Path) -> nn.Module:
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(DEVICE).eval()
+
+
+def token_scales(values: Tensor) -> Tensor:
+    return values.abs().amax(-1, keepdim=True).clamp(min=1e-12) / FP8_MAX
+
+
+def to_fp8(values: Tensor, scale: Tensor) -> Tensor:
+    return (values / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+
+
+def round_fp8(values: Tensor, scale: Tensor | None = None) -> Tensor:
+    """Without a scale, each row gets its own."""
+    scale = token_scales(values) if scale is None else scale
+    return to_fp8(values, scale).float() * scale
+
+
+def attention(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    """Causal attention over [1, heads, tokens, size], after the module's roundings if it has any."""
+    if hasattr(module, "roundings"):
+        q, k, v = (rounding(x) for rounding, x in zip(module.roundings, (q, k, v), strict=True))
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * scaling + torch.full((q.shape[2],) * 2, -torch.inf, device=q.device).triu(1)
+    return (scores.softmax(-1) @ v).transpose(1, 2), None
+
+
+AttentionInterface.register("with_roundings", attention)
+
+
+@dataclass
+class Emulation:
+    """A 16-bit or compressed-tensors FP8 checkpoint, with its weights widened to float32."""
+
+    model: nn.Module
+    scales: dict[str, Tensor]
+
+    @classmethod
+    def load(cls, folder: Path) -> "Emulation":
+        config = json.loads((folder / "config.json").read_text())
+        config.pop("quantization_config", None)
+        with torch.device(DEVICE):
+            model = AutoModelForCausalLM.from_config(
+                AutoConfig.for_model(**config), dtype=torch.float32, attn_implementation="with_roundings"
+            )
+        tensors: dict[str, Tensor] = {}
+        for file in folder.glob("*.safetensors"):
+            tensors |= {name: tensor.float() for name, tensor in load_file(file, DEVICE).items()}
+        scales = {name: tensors.pop(name) for name in list(tensors) if name.endswith("_scale")}
+        for name, scale in scales.items():
+            if name.endswith(".weight_scale"):
+                tensors[name.removesuffix("_scale")] *= scale
+        tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
+        model.load_state_dict(tensors, assign=True)
+        return cls(model.eval().requires_grad_(False), scales)
+
+    def add_roundings(self, dtype: str, fp8_cache: bool, quantize: bool = False) -> None:
+        """Rounds wherever Quire stores a value, given --dtype, --kv-cache-dtype fp8 and --quantization fp8."""
+
+        def narrow(values: Tensor) -> Tensor:
+            return values.to(getattr(torch, dtype)).float()
+
+        def round_input(module: nn.Module, rounding: Rounding) -> None:
+            module.register_forward_pre_hook(lambda _, inputs: rounding(inputs[0]))
+
+        def round_output(module: nn.Module) -> None:
+            module.register_forward_hook(lambda _, inputs, output: narrow(output))
+
+        round_output(self.model.model.norm)
+        for name, module in self.model.model.named_modules(prefix="model"):
+            if name.endswith("layernorm") or name == "model.norm":
+                round_input(module, lambda residual: residual.copy_(narrow(residual)))  # the next sum reads it too
+            elif name.endswith("self_attn"):
+                both = self.scales.get(f"{name}.kv_scale", torch.ones((), device=DEVICE))
+                cache = [partial(round_fp8, scale=self.scales.get(f"{name}.{kind}_scale", both)) for kind in "kv"]
+                module.roundings = [narrow, *cache] if fp8_cache else [narrow] * 3
+            elif isinstance(module, nn.Linear):
+                if quantize:
+                    module.weight.copy_(round_fp8(module.weight))
+                fp8 = quantize or f"{name}.weight_scale" in self.scales
+                round_input(module, partial(round_fp8, scale=self.scales.get(f"{name}.input_scale")) if fp8 else narrow)
+                round_output(module)
