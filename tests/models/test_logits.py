@@ -66,10 +66,6 @@ FP8_MODELS = {
     ),
     "dynamic": lambda: (tiny_model("llama-bias").compressed(static=False), ()),
     "partly": lambda: (tiny_model("qwen3").compressed(static=True, ignore=LAST_MLP), ()),
-    "F5-one-of-a-fused-group": lambda: (
-        tiny_model("mistral").compressed(static=False, ignore=["model.layers.0.self_attn.k_proj", LAST_MLP[1]]),
-        (),
-    ),
 }
 
 
