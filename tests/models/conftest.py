@@ -6,6 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from accuracy_reference import read_windows
 from support.build import program
 
 DEVICE = os.environ.get("QUIRE_TEST_DEVICE", "cpu")
@@ -31,8 +32,6 @@ class Scorer:
         return model.save(self.folder / f"model-{next(self.numbers)}", shards)
 
     def windows(self, folder):
-        from accuracy_reference import read_windows  # keeps PyTorch out of a session that runs none of these tests
-
         return read_windows(folder, self.text, WINDOW, TOKENS)
 
     def run(self, folder, *flags, dtype="float32", path="prefill"):

@@ -1,3 +1,4 @@
+import os
 import sys
 
 import accuracy
@@ -5,21 +6,24 @@ import accuracy_shape
 import pytest
 from support.tiny_models import tiny_model
 
+DEVICE = os.environ.get("QUIRE_TEST_DEVICE", "cpu")
+
 
 @pytest.fixture
 def script(monkeypatch, capsys):
     """Runs a script in this process, which has PyTorch loaded. Gives its status, and the verdict of each row."""
 
     def run(module, *arguments):
-        monkeypatch.setattr(sys, "argv", [module.__name__, *map(str, arguments)])
+        monkeypatch.setattr(sys, "argv", [module.__name__, *map(str, arguments), "--device", DEVICE])
         status = module.main()
         output = capsys.readouterr().out
-        print(output)
+        print(output, file=sys.stderr)  # for a failure's report
         return status, [word for word in output.split() if word in ("ok", "FAILED")]
 
     return run
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="needs downloads; on a GPU, run benchmarks/accuracy.py")
 def test_a_real_model_is_within_the_bounds(script):
     assert script(accuracy, accuracy.MODELS[0], "--max-tokens", 2048, "--paths", "prefill") == (0, ["ok", "ok"])
 
