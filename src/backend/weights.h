@@ -71,6 +71,7 @@ struct PackedWeight {
   Buffer values;
   Buffer scales;
   Buffer bias;
+  float up_ratio = 0;  // if not 0, gate and up have one scale each, and this is the second over the first
 };
 
 }  // namespace quire

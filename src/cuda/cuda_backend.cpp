@@ -150,10 +150,16 @@ class CudaBackend final : public Backend {
   void quantize(const QuantizeArgs& args) override { launch(args, stream()); }
   void add_norm(const AddNormArgs& args) override { launch(args, stream()); }
   void linear(const LinearArgs& args) override { gemm_->run(args); }
-  void silu_mul(const SiluMulArgs& args) override { launch(args, stream()); }
+  void silu_mul(const SiluMulArgs& args) override { launch(args, 1, stream()); }
   void rope_store(const RopeStoreArgs& args) override { launch(args, stream()); }
   void plan_attention(const PlanAttentionArgs& args) override { sm80::launch(args, info_.processors, stream()); }
   void sample(const SampleArgs& args) override { launch(args, info_.processors, stream()); }
+
+  void gated_linear(const GatedLinearArgs& args) override {
+    if (args.weight->up_ratio == 0) return Backend::gated_linear(args);
+    gemm_->run({.in = args.in, .weight = args.weight, .out = args.scratch}, true);
+    launch(SiluMulArgs{.in = args.scratch, .out = args.out}, args.weight->up_ratio, stream());
+  }
 
   void attend(const AttendArgs& args) override {
     if (args.out.format.kind != ActFormat::fp8_token) return sm80::launch(args, info_.processors, stream());

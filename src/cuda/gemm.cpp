@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <compare>
-#include <cstdlib>
 #include <map>
+#include <span>
 #include <vector>
 
 #include "base/error.h"
@@ -47,7 +47,6 @@ struct Problem {
           "describing a product");
     set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
     if (shape.bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    if (shape.in == DType::e4m3 && std::getenv("QUIRE_X_FAST")) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
     if (shape.scale_vectors) {
       set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
       set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
@@ -179,13 +178,20 @@ void Gemm::pack_fp8(PackedWeight& packed, WeightShard shard) {
   }
   if (layer.input.kind == ActFormat::fp8_static) {
     for (float& scale : scales) scale *= layer.input.scale;
-    if (std::ranges::min(scales) == std::ranges::max(scales)) scales.resize(1);
+    const auto alike = [](std::span<const float> run) { return std::ranges::min(run) == std::ranges::max(run); };
+    const size_t half = scales.size() / 2;
+    if (alike(scales)) {
+      scales.resize(1);
+    } else if (layer.gated && layer.dtype == DType::bf16 && packed.bias.bytes() == 0 &&
+               alike(std::span(scales).first(half)) && alike(std::span(scales).subspan(half))) {
+      packed.up_ratio = scales[half] / scales[0];  // float16 could overflow before the ratio is applied
+    }
   }
   packed.scales = backend_.allocate(std::ssize(scales) * int64_t{sizeof(float)});
   backend_.upload(packed.scales.data(), scales.data(), packed.scales.bytes());
 }
 
-void Gemm::run(const LinearArgs& args) {
+void Gemm::run(const LinearArgs& args, bool first_scale_only) {
   const PackedWeight& weight = *args.weight;
   const LayerDesc& layer = weight.choice.layer;
   QUIRE_CHECK(args.in.format.kind == layer.input.kind && args.in.values.cols == layer.inputs);
@@ -198,7 +204,7 @@ void Gemm::run(const LinearArgs& args) {
                       .in = args.in.values.dtype,
                       .out = args.out.dtype,
                       .bias = weight.bias.bytes() > 0,
-                      .scale_vectors = weight.scales.bytes() > int64_t{sizeof(float)}};
+                      .scale_vectors = !first_scale_only && weight.scales.bytes() > int64_t{sizeof(float)}};
     Problem problem(shape);
     if (shape.bias) problem.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, weight.bias.data());
     if (shape.in == DType::e4m3) {

@@ -17,7 +17,9 @@ class Gemm {
 
   static Choice select(const LayerDesc& layer, const DeviceInfo& device);
   PackedWeight pack(const Choice& choice, WeightShard shard);
-  void run(const LinearArgs& args);
+  // With `first_scale_only`, the first output's scale serves for all. At small batches cuBLASLt is nearly twice as fast
+  // with one scale as with a vector of them.
+  void run(const LinearArgs& args, bool first_scale_only = false);
 
  private:
   struct Library;

@@ -72,13 +72,13 @@ __global__ void __launch_bounds__(kMaxThreads) add_norm_kernel(AddNormArgs args)
   });
 }
 
-__global__ void __launch_bounds__(kMaxThreads) silu_mul_kernel(SiluMulArgs args) {
+__global__ void __launch_bounds__(kMaxThreads) silu_mul_kernel(SiluMulArgs args, float factor) {
   const int64_t vecs = args.out.values.cols / kVec;
   const int64_t row = 2 * vecs * blockIdx.x;
   write_row(args.out, [&](int i) {
     const Vec gate = load(args.in.data, row + i, args.in.dtype);
     Vec v = load(args.in.data, row + vecs + i, args.in.dtype);
-    for (int c = 0; c < kVec; ++c) v[c] *= __fdividef(gate[c], 1 + __expf(-gate[c]));
+    for (int c = 0; c < kVec; ++c) v[c] *= __fdividef(gate[c] * factor, 1 + __expf(-gate[c]));
     return v;
   });
 }
@@ -102,8 +102,8 @@ void launch(const AddNormArgs& args, cudaStream_t stream) {
   run("launching add_norm", add_norm_kernel, grid, stream, args);
 }
 
-void launch(const SiluMulArgs& args, cudaStream_t stream) {
-  run("launching silu_mul", silu_mul_kernel, spread(args.out), stream, args);
+void launch(const SiluMulArgs& args, float factor, cudaStream_t stream) {
+  run("launching silu_mul", silu_mul_kernel, spread(args.out), stream, args, factor);
 }
 
 }  // namespace quire::cuda

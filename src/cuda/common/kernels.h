@@ -17,7 +17,7 @@ void launch(const GatherInputsArgs& args, cudaStream_t stream);
 void launch(const TakeRowsArgs& args, cudaStream_t stream);
 void launch(const QuantizeArgs& args, cudaStream_t stream);
 void launch(const AddNormArgs& args, cudaStream_t stream);
-void launch(const SiluMulArgs& args, cudaStream_t stream);
+void launch(const SiluMulArgs& args, float factor, cudaStream_t stream);  // the product is multiplied by `factor`
 void launch(const RopeStoreArgs& args, cudaStream_t stream);
 
 int64_t sample_workspace(int rows);
