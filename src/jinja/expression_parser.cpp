@@ -8,7 +8,7 @@ namespace quire::jinja {
 namespace {
 
 // These bound the recursion of the parser and of the tree's destructor. A long `a + b + ...` is tall without nesting.
-constexpr int kMaxNesting = 200, kMaxHeight = 1000;
+constexpr int kMaxNesting = 100, kMaxHeight = 500;
 
 struct Infix {
   std::string_view spelling;

@@ -66,7 +66,8 @@ Value round(const Value& value, const Args& args) {
   if (how != "common") fail("the method of 'round' must be common, ceil or floor");
   if (digits >= 0) {
     // Through decimal text, because scaling would round twice.
-    return value.is_integral() ? value : Value::real(*parse<double>(fmt::format("{:.{}f}", number, digits)));
+    return value.is_integral() ? Value::integer(value.as_integer())
+                               : Value::real(*parse<double>(fmt::format("{:.{}f}", number, digits)));
   }
   const double unit = std::pow(10.0, static_cast<double>(-digits));
   const Value rounded = Value::real(std::nearbyint(number / unit) * unit);
@@ -104,7 +105,7 @@ Value tojson(const Value& value, const Args& args) {
   JsonStyle style{.ascii = ascii.flag_or(false), .sort_keys = sort.flag_or(false)};
   if (width.given()) {
     style.indent = indentation(width.value());
-    style.comma = ",";
+    style.comma.pop_back();  // no space before a line break
   }
   if (separators.given()) {
     const Items pair = iterate(separators.value()).items();

@@ -14,8 +14,8 @@
 namespace quire::jinja {
 namespace {
 
-// Of expressions and blocks together, through every call. It keeps the stack under 2 MB.
-constexpr int kMaxDepth = 2000;
+// Of expressions and blocks together, through every call. It keeps the stack under 1 MB.
+constexpr int kMaxDepth = 1000;
 
 // The variables of the template, of one pass through a loop, or of one call. An `if` has none of its own.
 class Scope {

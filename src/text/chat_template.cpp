@@ -111,7 +111,8 @@ Sources read_sources(const fs::path& folder, const Value& config) {
   Sources sources;
   if (const fs::path file = folder / "chat_template.jinja"; fs::exists(file)) sources["default"] = read_file(file);
   if (const fs::path more = folder / "additional_chat_templates"; fs::is_directory(more)) {
-    for (const fs::path file : fs::directory_iterator(more)) {
+    for (const fs::directory_entry& entry : fs::directory_iterator(more)) {
+      const fs::path& file = entry.path();
       if (file.extension() == ".jinja") sources[file.stem()] = read_file(file);
     }
   }
@@ -139,33 +140,42 @@ std::string read_replacement(const std::string& value, const fs::path& folder, c
 
 // ---- The shape of a message's content
 
-constexpr std::array<std::string_view, 4> kRoles = {"system", "user", "assistant", "tool"};
+// The kinds of message that templates treat differently.
+enum class Turn { system, user, answer, call, result };
+constexpr size_t kTurnCount = 5;
 
-constexpr std::string_view kTrialText = "QUIRE_TEXT", kTrialExtra = "QUIRE_EXTRA";
+Turn turn_of(const Value& message) {
+  const std::string role = field(message, "role").text();
+  if (role == "system" || role == "developer") return Turn::system;
+  if (role == "assistant") return field(message, "tool_calls").truthy() ? Turn::call : Turn::answer;
+  return role == "tool" ? Turn::result : Turn::user;
+}
 
-// Which forms of content a template reads in one role's messages. Found by trial, since many templates differ by role.
+// Which forms of content a template reads in one kind of message.
 struct Forms {
   bool text = true, parts = false;
 };
+
+constexpr std::string_view kTrialText = "QUIRE_TEXT", kTrialExtra = "QUIRE_EXTRA";
 
 Value text_part(const Value& text) {
   return Value::dict({{Value::string("type"), Value::string("text")}, {Value::string("text"), text}});
 }
 
-// Whether the text of `content`, and nothing else of it, reaches the prompt from a message of kRoles[role]. The other
-// messages hold `filler`.
-bool reads(const jinja::Template& program, Entries variables, size_t role, const Value& content, const Value& filler) {
+// Whether the text of `content`, and nothing else of it, reaches the prompt from a message of the kind `turn`. The
+// other messages hold `filler`.
+bool reads(const jinja::Template& program, Entries variables, Turn turn, const Value& content, const Value& filler) {
   static const Value chat = parse_json(
       R"([{"role": "system"}, {"role": "user"}, {"role": "assistant"}, {"role": "user"},
           {"role": "assistant",
            "tool_calls": [{"type": "function", "id": "123456789", "function": {"name": "f", "arguments": {}}}]},
           {"role": "tool", "tool_call_id": "123456789", "name": "f"}])",
       "the trial chat");
-  constexpr size_t kEnds[] = {2, 2, 4, 6};  // how much of the chat each role needs
+  constexpr size_t kEnds[kTurnCount] = {2, 2, 4, 6, 6};  // how much of the chat each kind needs
   Items messages;
-  for (size_t i = role == 0 ? 0 : 1; i < kEnds[role]; ++i) {
+  for (size_t i = turn == Turn::system ? 0 : 1; i < kEnds[static_cast<size_t>(turn)]; ++i) {
     const Value& message = chat.items()[i];
-    messages.push_back(with(message, "content", field(message, "role").text() == kRoles[role] ? content : filler));
+    messages.push_back(with(message, "content", turn_of(message) == turn ? content : filler));
   }
   set(variables, "messages", Value::list(std::move(messages)));
   set(variables, "tools", {});
@@ -179,25 +189,27 @@ bool reads(const jinja::Template& program, Entries variables, size_t role, const
   }
 }
 
+Forms try_forms(const jinja::Template& program, const Entries& tokens, Turn turn) {
+  const Value text = Value::string(kTrialText), filler = Value::string("a");
+  const auto is_read = [&](const Value& content) {
+    return reads(program, tokens, turn, content, filler) ||
+           reads(program, tokens, turn, content, Value::list({text_part(filler)}));
+  };
+  return {is_read(text), is_read(Value::list({with(text_part(text), "extra", Value::string(kTrialExtra))}))};
+}
+
 struct Compiled {
   jinja::Template program;
-  std::array<Forms, kRoles.size()> forms;
+  std::array<Forms, kTurnCount> forms;
 
   Compiled(std::string_view source, const Entries& tokens) : program(source) {
-    const Value text = Value::string(kTrialText), filler = Value::string("a");
-    const Value parts = Value::list({with(text_part(text), "extra", Value::string(kTrialExtra))});
-    for (size_t role = 0; role < kRoles.size(); ++role) {
-      const auto is_read = [&](const Value& content) {
-        return reads(program, tokens, role, content, filler) ||
-               reads(program, tokens, role, content, Value::list({text_part(filler)}));
-      };
-      forms[role] = {is_read(text), is_read(parts)};
-    }
+    for (size_t i = 0; i < kTurnCount; ++i) forms[i] = try_forms(program, tokens, static_cast<Turn>(i));
   }
 
-  Forms forms_of(std::string_view role) const {
-    const auto known = std::ranges::find(kRoles, role == "developer" ? "system" : role);
-    return forms[known == kRoles.end() ? 1 : known - kRoles.begin()];
+  Forms forms_of(const Value& message) const {
+    const Forms own = forms[static_cast<size_t>(turn_of(message))], user = forms[static_cast<size_t>(Turn::user)];
+    if (own.text || own.parts) return own;
+    return {.text = user.text, .parts = user.parts && !user.text};  // the trial showed nothing
   }
 };
 
@@ -252,14 +264,13 @@ Value normalize_tool_calls(const Value& calls) {
 }
 
 Value normalize_message(const Value& message, const Compiled& compiled) {
-  const Value role = field(message, "role");
-  if (!role.is(Kind::string)) fail("a message must be an object with a 'role'");
+  if (!field(message, "role").is(Kind::string)) fail("a message must be an object with a 'role'");
   Entries entries = message.entries();
   // Templates ask whether a key is present, not whether it holds anything.
   std::erase_if(entries, [](const auto& entry) {
     return entry.second.is(Kind::none) || (entry.first.text() == "tool_calls" && !entry.second.truthy());
   });
-  set(entries, "content", normalize_content(field(message, "content"), compiled.forms_of(role.text())));
+  set(entries, "content", normalize_content(field(message, "content"), compiled.forms_of(message)));
   if (const Value* calls = find(entries, "tool_calls")) set(entries, "tool_calls", normalize_tool_calls(*calls));
 
   // Clients and templates know the reasoning by three names.
