@@ -1,0 +1,1 @@
+quire_test(jinja USES jinja)
