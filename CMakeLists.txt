@@ -12,7 +12,7 @@ include(cmake/dependencies.cmake)
 include(cmake/modules.cmake)
 
 # A folder comes after those that it includes.
-foreach(module base step jinja text kv scheduler engine frontend server backend cpu cuda checkpoint layers models runner app)
+foreach(module base step jinja text grammar kv scheduler engine frontend server backend cpu cuda checkpoint layers models runner app)
   if(EXISTS "${PROJECT_SOURCE_DIR}/src/${module}/CMakeLists.txt")
     add_subdirectory(src/${module})
   endif()

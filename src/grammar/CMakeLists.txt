@@ -1,0 +1,1 @@
+quire_module(grammar USES text)
