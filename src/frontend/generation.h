@@ -95,7 +95,7 @@ class Listener {
   // The request is valid and queued.
   virtual void on_start(const std::vector<std::vector<Token>>& prompts) = 0;
 
-  // `last` is set when every choice has finished: no call follows.
+  // `last` is set when every choice has finished: no call follows. What it throws comes back through `on_failure`.
   virtual void on_delta(const Delta& delta, const Usage& usage, bool last) = 0;
 
   // At any time, and no call follows. One choice's failure ends them all.

@@ -4,19 +4,24 @@
 
 #include <algorithm>
 #include <ctime>
-#include <iterator>
 #include <utility>
 #include <vector>
 
+#include "base/log.h"
 #include "base/version.h"
 #include "server/json_text.h"
 
 namespace quire {
 namespace {
 
+constexpr size_t kMaxWholeBytes = size_t{256} << 20;  // of a reply that is not streamed, and so is held in memory
+
+// Through a buffer on the stack, which is faster than growing `out` for each part.
 template <class... Args>
 void append(std::string& out, fmt::format_string<Args...> format, Args&&... args) {
-  fmt::format_to(std::back_inserter(out), format, std::forward<Args>(args)...);
+  fmt::memory_buffer buffer;
+  fmt::format_to(fmt::appender(buffer), format, std::forward<Args>(args)...);
+  out.append(buffer.data(), buffer.size());
 }
 
 // One choice as a reply shows it: a step of it in a stream, or all of it. Lists are JSON without their brackets.
@@ -29,6 +34,11 @@ struct ChoiceText {
   std::string text_offsets;
   FinishReason finish = FinishReason::none;
   StopReason stop_reason;
+
+  size_t size() const {
+    return text.size() + token_ids.size() + entries.size() + tokens.size() + token_logprobs.size() +
+           text_offsets.size();
+  }
 };
 
 class ReplyWriter final : public Listener {
@@ -46,7 +56,7 @@ class ReplyWriter final : public Listener {
     for (const std::vector<Token>& prompt : prompts) {
       std::string ids;
       if (options_.return_token_ids) append_items(ids, prompt);
-      prompt_ids_.push_back(options_.return_token_ids ? "[" + ids + "]" : "null");
+      prompt_ids_.push_back(options_.return_token_ids ? fmt::format("[{}]", ids) : "null");
     }
     const size_t choices = prompts.size() * options_.n;
     if (options_.stream) {
@@ -59,7 +69,13 @@ class ReplyWriter final : public Listener {
 
   void on_delta(const Delta& delta, const Usage& usage, bool last) override {
     if (options_.stream) return stream(delta, usage, last);
-    gather(whole_[delta.choice], delta);
+    ChoiceText& choice = whole_[delta.choice];
+    whole_bytes_ -= choice.size();
+    gather(choice, delta);
+    whole_bytes_ += choice.size();
+    if (whole_bytes_ > kMaxWholeBytes) {
+      throw RequestError(fmt::format("The reply is larger than {}: stream it.", log::bytes(kMaxWholeBytes)), "stream");
+    }
     if (last) send_whole(usage);
   }
 
@@ -173,13 +189,13 @@ class ReplyWriter final : public Listener {
     if (const auto* text = std::get_if<std::string>(&choice.stop_reason)) {
       append_json_string(out_, *text);
     } else if (const auto* token = std::get_if<Token>(&choice.stop_reason)) {
-      append(out_, "{}", *token);
+      append_number(out_, *token);
     } else {
       out_ += "null";
     }
 
     out_ += R"(,"token_ids":)";
-    out_ += options_.return_token_ids ? "[" + choice.token_ids + "]" : "null";
+    out_ += options_.return_token_ids ? fmt::format("[{}]", choice.token_ids) : "null";
     if (!chat_) {
       out_ += options_.stream ? R"(,"prompt_token_ids":)" : R"(,"prompt_logprobs":null,"prompt_token_ids":)";
       out_ += prompt_ids;
@@ -202,7 +218,7 @@ class ReplyWriter final : public Listener {
     std::vector<std::string> names{token_name(scores.chosen)};
     next_item(choice.tokens) += names.front();
     append(next_item(choice.token_logprobs), "{}", scores.chosen.logprob);
-    append(next_item(choice.text_offsets), "{}", scores.text_offset);
+    append_number(next_item(choice.text_offsets), scores.text_offset);
     append(next_item(choice.entries), "{{{}:{}", names.front(), scores.chosen.logprob);
     for (const ScoredToken& each : scores.top) {
       std::string name = token_name(each);
@@ -215,20 +231,30 @@ class ReplyWriter final : public Listener {
 
   // As in vLLM, the chosen token is the first of the `top_logprobs` and counts as one of them.
   void gather_chat_scores(ChoiceText& choice, const TokenScores& scores) const {
-    const std::string chosen = chat_fields(scores.chosen);
-    std::string top;
-    int room = *options_.logprobs;
-    if (room-- > 0) append(top, "{{{}}}", chosen);
+    std::string& out = next_item(choice.entries);
+    open_chat_entry(out, scores.chosen);
+    out += R"(,"top_logprobs":[)";
+    int listed = 0;
+    const auto list = [&](const ScoredToken& token) {
+      if (listed == *options_.logprobs) return;
+      if (listed++ > 0) out += ',';
+      open_chat_entry(out, token);
+      out += '}';
+    };
+    list(scores.chosen);
     for (const ScoredToken& each : scores.top) {
-      if (each.token != scores.chosen.token && room-- > 0) append(top, ",{{{}}}", chat_fields(each));
+      if (each.token != scores.chosen.token) list(each);
     }
-    append(next_item(choice.entries), R"({{{},"top_logprobs":[{}]}})", chosen, top);
+    out += "]}";
   }
 
-  std::string chat_fields(const ScoredToken& token) const {
-    std::string bytes;
-    for (const char byte : token.bytes) append(next_item(bytes), "{}", static_cast<uint8_t>(byte));
-    return fmt::format(R"("token":{},"logprob":{},"bytes":[{}])", token_name(token), token.logprob, bytes);
+  void open_chat_entry(std::string& out, const ScoredToken& token) const {
+    append(out, R"({{"token":{},"logprob":{},"bytes":[)", token_name(token), token.logprob);
+    for (size_t i = 0; i < token.bytes.size(); ++i) {
+      if (i > 0) out += ',';
+      append_number(out, static_cast<uint8_t>(token.bytes[i]));
+    }
+    out += ']';
   }
 
   std::string token_name(const ScoredToken& token) const {
@@ -243,6 +269,7 @@ class ReplyWriter final : public Listener {
   std::vector<std::string> prompt_ids_;  // as JSON, for each prompt
   std::vector<bool> opened_;             // once a stream has begun: whether each choice has had a chunk
   std::vector<ChoiceText> whole_;        // if not streamed
+  size_t whole_bytes_ = 0;
   std::string out_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
@@ -68,7 +69,6 @@ constexpr auto kUnsupported = std::to_array<Unsupported>({
 
 constexpr size_t kMaxDepth = 64;      // copying and rendering a value recurse
 constexpr size_t kMaxMembers = 1024;  // an ordered object takes quadratic time to build
-constexpr size_t kMaxRequestIdBytes = 256;
 constexpr int kDefaultCompletionTokens = 16;
 
 // Cheaper than the parser's callbacks, and done before anything is built.
@@ -284,9 +284,6 @@ ApiRequest parse_request(Route route, std::string_view body) {
   ApiRequest request{.model = get<std::string>(*json, "model").value_or(""),
                      .request_id = get<std::string>(*json, "request_id").value_or(""),
                      .generation = read_generation(route, json)};
-  if (request.request_id.size() > kMaxRequestIdBytes) {  // every chunk repeats it
-    malformed("request_id", fmt::format("at most {} bytes", kMaxRequestIdBytes));
-  }
   request.reply = read_reply_options(route, *json, request.generation);
   return request;
 }

@@ -56,8 +56,13 @@ std::string json_string(std::string_view text) {
   return out;
 }
 
+void append_number(std::string& out, int64_t number) {
+  const fmt::format_int digits(number);
+  out.append(digits.data(), digits.size());
+}
+
 void append_items(std::string& items, std::span<const int32_t> numbers) {
-  for (const int32_t number : numbers) next_item(items) += fmt::format_int(number).c_str();
+  for (const int32_t number : numbers) append_number(next_item(items), number);
 }
 
 std::string error_json(int status, std::string_view type, std::string_view message, std::string_view param) {

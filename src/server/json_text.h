@@ -19,6 +19,8 @@ inline std::string& next_item(std::string& items) {
   return items;
 }
 
+void append_number(std::string& out, int64_t number);
+
 void append_items(std::string& items, std::span<const int32_t> numbers);
 
 // The body of every error. An empty `param` is null.

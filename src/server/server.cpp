@@ -20,6 +20,8 @@ namespace {
 
 using ReplyPtr = std::shared_ptr<HttpReply>;
 
+constexpr size_t kMaxRequestIdBytes = 256;  // every chunk repeats it
+
 std::string random_id() {
   thread_local std::mt19937_64 random(std::random_device{}());
   return fmt::format("{:016x}", random());
@@ -91,6 +93,9 @@ class Api {
 
     if (!http.request_id.empty()) request.request_id = http.request_id;
     if (request.request_id.empty()) request.request_id = random_id();
+    if (request.request_id.size() > kMaxRequestIdBytes) {
+      throw MalformedRequest(fmt::format("request_id must be at most {} bytes.", kMaxRequestIdBytes), "request_id");
+    }
     auto writer = make_reply_writer(reply, request.reply, request.request_id, config_.model_names.front(),
                                     config_.prompt_tokens_details);
     const Frontend::GenerationId id = frontend_.generate(std::move(request.generation), std::move(writer));
