@@ -1,0 +1,1 @@
+quire_test(frontend SOURCES ../support/scripted_executor.cpp USES frontend)
