@@ -36,7 +36,7 @@ class HttpReply {
 struct HttpConfig {
   std::string host;  // empty is every interface
   int port = 0;
-  int keep_alive_seconds = 5;
+  int keep_alive_seconds = 0;
   bool access_log = false;
   std::function<std::string(int status, std::string_view message)> error_body;  // for what is not valid HTTP
 };

@@ -15,7 +15,8 @@ struct ServerConfig {
   int port = 8000;                       // 0 picks a free one
   std::string model;                     // as the user named it
   std::vector<std::string> model_names;  // all are accepted and replies use the first; empty means `model`
-  int keep_alive_seconds = 5;            // how long an idle connection stays open
+  // How long an idle connection stays open: longer than clients' pools keep one, or they would reuse it as it closes.
+  int keep_alive_seconds = 75;
   bool access_log = true;
   bool prompt_tokens_details = false;  // report `usage.prompt_tokens_details.cached_tokens`
 };

@@ -1,7 +1,7 @@
 // The real frontend and server over a scripted model:
 //
 //     scripted_server TOKENIZER_FOLDER [--host H] [--port P] [--rows N] [--step-tokens N] [--step-ms N]
-//                     [--template-folder FOLDER]
+//                     [--keep-alive SECONDS] [--template-folder FOLDER]
 //
 // A greedy request gets its own prompt back, over and over; any other gets a hash of its history and its sampling
 // parameters. Each line on standard input is answered with the engine's counts.
@@ -53,13 +53,14 @@ void report_counts(const Engine& engine) {
 }
 
 void serve(const std::string& folder, std::map<std::string, std::string> flags) {
-  flags.insert({{"--port", "0"}, {"--rows", "64"}, {"--step-tokens", "8192"}, {"--step-ms", "0"}});
+  flags.insert(
+      {{"--port", "0"}, {"--rows", "64"}, {"--step-tokens", "8192"}, {"--step-ms", "0"}, {"--keep-alive", "75"}});
   flags.emplace("--template-folder", folder);
   Server server({.host = flags["--host"],
                  .port = std::stoi(flags["--port"]),
                  .model = "scripted/model",
                  .model_names = {"scripted", "alias"},
-                 .keep_alive_seconds = 1,
+                 .keep_alive_seconds = std::stoi(flags["--keep-alive"]),
                  .prompt_tokens_details = true});
   const Tokenizer tokenizer(folder);
   const ChatTemplate chat_template = ChatTemplate::load(flags["--template-folder"]);

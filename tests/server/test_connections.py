@@ -40,8 +40,8 @@ def slow():
         yield running
 
 
-def test_keep_alive_then_idle_timeout(server):
-    with server.connect() as connection:
+def test_keep_alive_then_idle_timeout():
+    with ScriptedServer("--keep-alive", 1) as server, server.connect() as connection:
         for stream in (True, False, True):
             connection.sendall(post({"prompt": "Hi", "stream": stream}))
             assert read_reply(connection)[0] == 200
