@@ -77,7 +77,8 @@ void check_limits(std::string_view body) {
   for (size_t at = 0; at < body.size(); ++at) {
     const char byte = body[at];
     if (byte == '"') {
-      while (++at < body.size() && body[at] != '"') at += body[at] == '\\' ? 1 : 0;
+      ++at;
+      while (at < body.size() && body[at] != '"') at += body[at] == '\\' ? 2 : 1;
     } else if (byte == '[' || byte == '{') {
       if (members.size() > kMaxDepth)
         throw MalformedRequest(fmt::format("The JSON is nested over {} deep.", kMaxDepth));

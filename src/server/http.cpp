@@ -77,7 +77,7 @@ class HttpServer::Acceptor {
     if (error) fail_to_listen(error);
   }
 
-  void run(Handler handler, const std::function<void()>& stopping) {
+  void run(const Handler& handler, const std::function<void()>& stopping) {
     ErrorCode error;
     error = socket_.set_option(tcp::acceptor::reuse_address(true), error);
     if (socket_.listen(kBacklog, error)) fail_to_listen(error);
@@ -169,8 +169,8 @@ HttpServer::HttpServer(HttpConfig config) : acceptor_(std::make_unique<Acceptor>
 
 HttpServer::~HttpServer() = default;
 
-void HttpServer::run(Handler handler, const std::function<void()>& stopping) {
-  acceptor_->run(std::move(handler), stopping);
+void HttpServer::run(const Handler& handler, const std::function<void()>& stopping) {
+  acceptor_->run(handler, stopping);
 }
 
 void HttpServer::stop() { acceptor_->stop(); }

@@ -52,7 +52,7 @@ class HttpServer {
 
   // Accepts connections until SIGINT, SIGTERM or `stop`. Then calls `stopping`, gives the open replies a moment to
   // leave, and returns with every connection closed.
-  void run(Handler handler, const std::function<void()>& stopping);
+  void run(const Handler& handler, const std::function<void()>& stopping);
 
   // From any thread, before `run` or during it.
   void stop();
