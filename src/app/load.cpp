@@ -91,7 +91,8 @@ RunnerConfig choose_limits(const Backend& backend, int model_len, const ModelOpt
   return {.rows = std::min(rows, tokens),
           .step_tokens = tokens,
           .model_len = model_len,
-          .depth = options.async_scheduling ? 2 : 1,
+          .depth =
+              options.async_scheduling && backend.info().gpu ? 2 : 1,  // the CPU has ended a step when `sample` returns
           .max_logprobs = options.max_logprobs,
           .graphs = !options.enforce_eager};
 }

@@ -20,6 +20,32 @@ struct RowSampling {
   int32_t known = 0;  // tokens given at admission; the sampler takes those in place of a draw
 };
 
+// What `adjust_logits` does to a row, and the tokens that `sample` is to score. The lists lie in `words`.
+struct RowRules {
+  struct List {
+    int32_t begin = 0;
+    int32_t count = 0;
+  };
+  static constexpr int kWords = 8192;
+
+  int32_t prompt_length = 0;
+  int32_t min_length = 0;  // with the prompt
+  float repetition_penalty = 1;
+  float frequency_penalty = 0;
+  float presence_penalty = 0;
+  int32_t thinking_budget = -1;  // -1 is none
+  List allowed;
+  List bias_tokens;  // no token twice
+  List bias_values;  // floats
+  List stop_tokens;
+  List bad_tokens;  // the bad words, end to end
+  List bad_ends;    // where each word ends in `bad_tokens`; none is empty
+  List thinking_start;
+  List thinking_end;
+  List logprob_tokens;
+  int32_t words[kWords];
+};
+
 // Each sequence's state, by row. The device holds the truth, so the host can plan a step ahead.
 struct RowTables {
   int32_t* tokens = nullptr;        // [rows, max_len]
@@ -29,6 +55,7 @@ struct RowTables {
   int max_len = 0;
   int max_blocks = 0;
   int block_tokens = 0;
+  RowRules* rules = nullptr;  // [rows]; `sample` also takes null, for none
 };
 
 // One step's sequences, with their tokens end to end.

@@ -105,11 +105,40 @@ struct AttendArgs {
   Activation out;
 };
 
+// Sets to minus infinity, in `logits`, what a row's mask forbids. Then, if `adjusted` is given, copies each row there
+// and applies its RowRules in this order. The history is the row's first p = tables.lengths[row] tokens, and the output
+// is the history from `prompt_length` on. To rule a token out is to set it to minus infinity.
+//
+// 1. If `allowed` is not empty, rule out all others.
+// 2. Add each bias.
+// 3. For each distinct token of the history, divide a positive logit by `repetition_penalty` and multiply any other.
+// 4. For each distinct token of the output, subtract frequency_penalty * its count + presence_penalty.
+// 5. Rule out the last token of each bad word whose other tokens end the output.
+// 6. If p < min_length, rule out the stop tokens, unless no other token is above minus infinity.
+// 7. Take the last `thinking_start` in the history. If no whole `thinking_end` follows it but at least
+//    `thinking_budget` tokens do, find the longest proper prefix of `thinking_end` that ends those tokens. The token
+//    after that prefix gets its value from `logits` back and all others are ruled out, unless the mask forbids it.
+struct AdjustLogitsArgs {
+  Tensor logits;                  // [count, vocabulary], float32; the vocabulary is at most kMaxVocabulary
+  const int32_t* rows = nullptr;  // [count]
+  RowTables tables;
+  // In `allocate_host` memory, or both null. Token t is allowed if bit t % 32 of word t / 32 is set.
+  const int32_t* mask_of = nullptr;  // [count]: a row of `masks`, or -1 for none
+  const uint32_t* masks = nullptr;   // [.., ceil(vocabulary / 32)]
+  Tensor adjusted;
+
+  static constexpr int kMaxVocabulary = 360 * 1024;  // a bit for each must fit a GPU block's shared memory
+};
+
+// What stands in a report's `logprob` fields. The processed ones are of logit / temperature (or the logit, at
+// temperature 0) from the logits that the draw used, with minus infinity for what the filters removed.
+enum class LogprobsMode : uint8_t { raw_logprobs, raw_logits, processed_logprobs, processed_logits };
+
 // What `sample` reports for a row of logits.
 struct Sampled {
   int32_t token;  // -1 if the logits held a NaN or +infinity, or nothing finite
   // Only if the row's sampling asks for logprobs:
-  int32_t rank;  // 1 + the number of larger logits
+  int32_t rank;  // 1 + the number of larger values
   float logprob;
 };
 
@@ -135,7 +164,21 @@ struct SampleArgs {
   // [count, max_top]: each row's `logprobs` largest log-probabilities, in no order. Of equals, the lowest ids are
   // taken.
   TopLogprob* top = nullptr;
-  int max_top = 0;  // at most the vocabulary's size
+  int max_top = 0;  // at least what any row asks for; `logprobs` is at most the vocabulary's size
+  // A row with `logprob_tokens` has those in `top` instead, in their order.
+  LogprobsMode mode = LogprobsMode::raw_logprobs;
+  Tensor raw;  // what the raw modes report from, if not `logits`
+};
+
+// Reports, for each row i of logits, the token at position positions[i] + 1, as `sample` reports its choice.
+struct ScoreArgs {
+  Tensor logits;                       // [count, vocabulary], float32
+  const int32_t* tokens = nullptr;     // one row of the token table
+  const int32_t* positions = nullptr;  // [count]
+  bool normalize = true;               // false reports logits
+  Sampled* out = nullptr;              // [count], in `allocate_host` memory, as `top` is
+  TopLogprob* top = nullptr;           // [count, top_count]
+  int top_count = 0;
 };
 
 }  // namespace quire

@@ -103,7 +103,7 @@ class Engine::Loop {
       idle = !plan && scheduler_.in_flight() == 0;
       if (plan) {
         executor_.forward(*plan);
-        executor_.sample();
+        executor_.sample({});
       }
       update_stats();
       if (!plan && !idle) commit_oldest();

@@ -167,7 +167,8 @@ void Runner::forward(const StepPlan& plan) {
   }
 }
 
-void Runner::sample() {
+void Runner::sample(const TokenMasks& masks) {
+  QUIRE_CHECK(masks.rows.empty());
   Flight& next = flight(begun_);
   SampleArgs args{.logits = logits_.slice(0, std::ssize(next.logprobs)),
                   .rows = state_.sampled_rows(),

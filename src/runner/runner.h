@@ -37,7 +37,7 @@ class Runner final : public Executor {
 
   const Capacity& capacity() const override { return capacity_; }
   void forward(const StepPlan& plan) override;
-  void sample() override;
+  void sample(const TokenMasks& masks) override;
   StepResult wait() override;
 
  private:

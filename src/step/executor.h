@@ -29,9 +29,9 @@ class Executor {
   // Enqueues the model's pass, and returns.
   virtual void forward(const StepPlan& plan) = 0;
 
-  // Enqueues the output head and the sampler for the last `forward`, and returns. Called once after each. It is a call
+  // Enqueues the sampler for the last `forward`, and returns. Called once after each. It is a call
   // of its own so that token masks can be made while the model runs.
-  virtual void sample() = 0;
+  virtual void sample(const TokenMasks& masks) = 0;
 
   // The oldest step in flight. The only call that waits for the device.
   virtual StepResult wait() = 0;

@@ -25,6 +25,8 @@ struct RowInit {
   std::vector<Token> tokens;  // all that are known, forced ones included; sampling never overwrites them
   int cached = 0;             // how many of them already have their keys and values in the granted blocks
   SamplingParams sampling;
+  int prompt_length = 0;
+  std::vector<Token> stop_tokens;  // only if `min_tokens` needs them
 };
 
 // Entry `index` of a row's block table.
@@ -42,6 +44,7 @@ struct Work {
   int length_bound = 0;  // at least the row's length after this step
   bool sample = false;   // append a token after the last one, and report it
   int logits = 0;        // report the logits after each of the last so many of `tokens`
+  int scores = 0;        // for each of the first so many of `tokens`, report the logprobs of the known token after it
 };
 
 // Applied in this order. A row appears at most once in `admitted` and once in `work`.
@@ -51,12 +54,20 @@ struct StepPlan {
   std::vector<Work> work;
 };
 
+// The tokens that grammars allow in one step, for some of the rows that sample in it.
+struct TokenMasks {
+  std::vector<Row> rows;
+  // For each of `rows`, ceil(vocabulary / 32) words. Token t is allowed if bit t % 32 of word t / 32 is set.
+  std::vector<uint32_t> bits;
+};
+
 struct RowResult {
   Row row = 0;
   std::vector<Token> tokens;       // appended by this step
   std::vector<Logprobs> logprobs;  // one for each of `tokens`, if the row's sampling asks for them
   std::vector<float> logits;       // Work::logits rows of the vocabulary's size
-  bool failed = false;             // the logits held a NaN or an infinity, so `tokens` is empty
+  std::vector<Logprobs> scores;    // Work::scores of them, each with the row's `prompt_logprobs` likeliest
+  bool failed = false;  // the logits held a NaN or an infinity, or every token was ruled out, so `tokens` is empty
 };
 
 // One entry for each Work, in the plan's order.

@@ -276,11 +276,11 @@ TEST(ScriptedExecutor, CatchesPlansThatADeviceWouldRunWrongly) {
   for (const auto& [fault, plan] : cases) {
     ScriptedExecutor executor;
     executor.forward(first);
-    executor.sample();
+    executor.sample({});
     executor.wait();
     try {
       executor.forward(plan);
-      executor.sample();
+      executor.sample({});
       ADD_FAILURE() << fault;
     } catch (const Error& error) {
       EXPECT_NE(std::string(error.what()).find(fault), std::string::npos) << error.what();

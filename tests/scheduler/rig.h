@@ -47,7 +47,7 @@ class Rig {
     if (!plan && scheduler.in_flight() == 0) return false;
     if (plan) {
       executor_.forward(*plan);
-      executor_.sample();
+      executor_.sample({});
       plans.push_back(*plan);
     }
     if (plan && scheduler.in_flight() < capacity_.depth) return true;

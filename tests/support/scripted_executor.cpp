@@ -86,7 +86,8 @@ void ScriptedExecutor::forward(const StepPlan& plan) {
   if (script_.duration) busy_until_ = std::max(busy_until_, std::chrono::steady_clock::now()) + script_.duration(plan);
 }
 
-void ScriptedExecutor::sample() {
+void ScriptedExecutor::sample(const TokenMasks& masks) {
+  QUIRE_CHECK(masks.rows.empty());
   require(!unsampled_.empty(), "sample came without forward");
   Step step{.end = busy_until_};
   for (const Work& work : std::exchange(unsampled_, {})) step.result.rows.push_back(finish(work));

@@ -45,7 +45,7 @@ class ScriptedExecutor final : public Executor {
 
   const Capacity& capacity() const override { return capacity_; }
   void forward(const StepPlan& plan) override;
-  void sample() override;
+  void sample(const TokenMasks& masks) override;
 
   // The chosen token has rank 1 and logprob -0.5; each next id is less likely by 1.
   StepResult wait() override;
