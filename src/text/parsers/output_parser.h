@@ -64,9 +64,8 @@ class OutputFormat {
   ReasoningState reasoning_state() const;
 
   // An xgrammar structural tag, as JSON text, if the request needs one: for `required`, a named tool, a `strict` tool
-  // or parallel calls off. It describes what follows the reasoning's end marker or, with `from_start`, the whole output
-  // with whatever reasoning `reasoning_state` allows.
-  std::optional<std::string> constraint(bool from_start = false) const;
+  // or parallel calls off. It describes the answer, which is what follows any reasoning.
+  std::optional<std::string> constraint() const;
 
  private:
   friend class OutputParser;
