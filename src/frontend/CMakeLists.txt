@@ -1,1 +1,1 @@
-quire_module(frontend USES step engine text)
+quire_module(frontend USES step engine text grammar)

@@ -151,7 +151,9 @@ class Frontend::Pipeline {
       for (size_t i = 0; i < n; ++i) generation.choices.push_back({.output = output, .counts_cached = i == 0});
     }
     generation.unfinished = generation.choices.size();
-    generation.listener->on_start(built.prompts);
+    std::vector<PromptInfo> prompts;
+    for (std::vector<Token>& prompt : built.prompts) prompts.push_back({.tokens = std::move(prompt)});
+    generation.listener->on_start(prompts);
   }
 
   void deliver(std::span<const TokenEvent> events) {

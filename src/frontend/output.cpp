@@ -18,7 +18,7 @@ OutputRules::OutputRules(const Tokenizer& tokenizer, const OutputOptions& option
       stops(options.stop.begin(), options.stop.end()),
       keep_stop(options.include_stop_str_in_output),
       ignore_eos(options.ignore_eos),
-      skip_special_tokens(options.skip_special_tokens) {}
+      skip_special_tokens(options.skip_special_tokens.value_or(true)) {}
 
 Output::Output(const OutputRules& rules, std::span<const Token> prompt)
     : rules_(&rules),

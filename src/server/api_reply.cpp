@@ -52,10 +52,10 @@ class ReplyWriter final : public Listener {
            json_string(model));
   }
 
-  void on_start(const std::vector<std::vector<Token>>& prompts) override {
-    for (const std::vector<Token>& prompt : prompts) {
+  void on_start(const std::vector<PromptInfo>& prompts) override {
+    for (const PromptInfo& prompt : prompts) {
       std::string ids;
-      if (options_.return_token_ids) append_items(ids, prompt);
+      if (options_.return_token_ids) append_items(ids, prompt.tokens);
       prompt_ids_.push_back(options_.return_token_ids ? fmt::format("[{}]", ids) : "null");
     }
     const size_t choices = prompts.size() * options_.n;

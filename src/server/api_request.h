@@ -12,6 +12,14 @@ namespace quire {
 
 enum class Route : uint8_t { completions, chat };
 
+// What the server's flags add to every reply.
+struct ReplyConfig {
+  bool prompt_tokens_details = false;       // report `usage.prompt_tokens_details.cached_tokens`
+  bool force_include_usage = false;         // every chunk of a stream has the usage, and so has a last one
+  bool return_tokens_as_token_ids = false;  // unless the request says otherwise
+  std::string response_role = "assistant";
+};
+
 // How a client wants its reply written.
 struct ReplyOptions {
   Route route = Route::completions;

@@ -263,7 +263,7 @@ TEST(RequestBuilder, BadDefaultsAreReportedAtStart) {
 }
 
 struct Collector final : Listener {
-  void on_start(const std::vector<Tokens>&) override {}
+  void on_start(const std::vector<PromptInfo>&) override {}
   void on_delta(const Delta& delta, const Usage& so_far, bool last) override {
     append_delta(choices[delta.choice], delta);
     usage = so_far;
