@@ -16,6 +16,10 @@ add_library(deps_pcre2 INTERFACE)
 target_compile_definitions(deps_pcre2 INTERFACE PCRE2_STATIC PCRE2_CODE_UNIT_WIDTH=8)
 target_link_libraries(deps_pcre2 INTERFACE "${QUIRE_DEPS}/conda/lib/libpcre2-8.a")
 
+add_library(deps_yaml INTERFACE)
+target_compile_definitions(deps_yaml INTERFACE YAML_CPP_STATIC_DEFINE)
+target_link_libraries(deps_yaml INTERFACE "${QUIRE_DEPS}/conda/lib/libyaml-cpp.a")
+
 # The system's OpenSSL, so that it has the system's certificates and security updates.
 find_library(QUIRE_SSL NAMES libssl.so.3 REQUIRED)
 find_library(QUIRE_CRYPTO NAMES libcrypto.so.3 REQUIRED)

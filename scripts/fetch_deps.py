@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Put the pinned C++ libraries into a folder, without root.
+"""Put the pinned C++ libraries into a folder, without root. What is there at its pin is left alone.
 
 Headers and archives come from conda-forge. GoogleTest comes inside xgrammar's source distribution.
 """
@@ -13,7 +13,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from rattler import Gateway, Platform, RepoDataRecord, install
+from rattler import Gateway, Platform, PrefixRecord, RepoDataRecord, install
 
 CONDA_PINS = {
     "cli11": "2.7.2",
@@ -26,6 +26,8 @@ CONDA_PINS = {
     "pcre2-static": "10.47",
     "spdlog": "1.17.0",
     "xxhash": "0.8.3",
+    "yaml-cpp": "0.8.0",
+    "yaml-cpp-static": "0.8.0",
 }
 XGRAMMAR_PIN = "xgrammar==0.2.9 --hash=sha256:87b466bca2475e29bb0323abc62c6c33cbcbcff47e5fb800a3e2099ac9620b90"
 
@@ -38,6 +40,10 @@ async def fetch_conda(prefix: Path) -> None:
         newest[record.name.normalized] = record
     if missing := CONDA_PINS.keys() - newest.keys():
         sys.exit(f"conda-forge has no build for {Platform.current()} of: {', '.join(sorted(missing))}")
+    # A newer build of the same version would replace headers for nothing, and all that includes them would recompile.
+    for present in map(PrefixRecord.from_path, prefix.glob("conda-meta/*.json")):
+        if CONDA_PINS.get(present.name.normalized) == str(present.version):
+            newest[present.name.normalized] = present
     await install(list(newest.values()), prefix, show_progress=False)
 
 
@@ -58,10 +64,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder.resolve()
     stamp, pins = folder / "pins.txt", f"{CONDA_PINS}\n{XGRAMMAR_PIN}\n"
-    if stamp.exists() and stamp.read_text() == pins:
+    fetched = stamp.read_text() if stamp.exists() else ""
+    if fetched == pins:
         return
     asyncio.run(fetch_conda(folder / "conda"))
-    fetch_xgrammar(folder / "xgrammar")
+    if XGRAMMAR_PIN not in fetched.splitlines():
+        fetch_xgrammar(folder / "xgrammar")
     stamp.write_text(pins)
 
 
