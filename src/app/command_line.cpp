@@ -144,7 +144,8 @@ void add_serve(CLI::App& app, ServeOptions& options, AccessLog& access_log) {
       ->type_name("NAME")
       ->trigger_on_parse()
       ->group(http.title);
-  http.toggle("enable-prompt-tokens-details", "Report cached tokens in usage (off)", server.prompt_tokens_details);
+  http.toggle("enable-prompt-tokens-details", "Report cached tokens in usage (off)",
+              server.reply.prompt_tokens_details);
   http.toggle("disable-uvicorn-access-log", "Log no line for each request (off)", access_log.disabled);
   http.add("--uvicorn-log-level", "LEVEL", "warning and above log no line for each request", [&access_log](Text value) {
     access_log.level_hides_it = parse_choice<bool>(

@@ -1,25 +1,13 @@
 #pragma once
 
 #include <memory>
-#include <string>
-#include <vector>
 
 #include "frontend/frontend.h"
+#include "server/server_config.h"
 
 namespace quire {
 
 class HttpServer;
-
-struct ServerConfig {
-  std::string host;                      // empty is every interface, IPv4 and IPv6
-  int port = 8000;                       // 0 picks a free one
-  std::string model;                     // as the user named it
-  std::vector<std::string> model_names;  // all are accepted and replies use the first; empty means `model`
-  // How long an idle connection stays open: longer than clients' pools keep one, or they would reuse it as it closes.
-  int keep_alive_seconds = 75;
-  bool access_log = true;
-  bool prompt_tokens_details = false;  // report `usage.prompt_tokens_details.cached_tokens`
-};
 
 // The OpenAI-compatible HTTP server.
 class Server {

@@ -61,7 +61,7 @@ void serve(const std::string& folder, std::map<std::string, std::string> flags) 
                  .model = "scripted/model",
                  .model_names = {"scripted", "alias"},
                  .keep_alive_seconds = std::stoi(flags["--keep-alive"]),
-                 .prompt_tokens_details = true});
+                 .reply = {.prompt_tokens_details = true}});
   const Tokenizer tokenizer(folder);
   const ChatTemplate chat_template = ChatTemplate::load(flags["--template-folder"]);
   ScriptedExecutor executor({.rows = std::stoi(flags["--rows"]),
