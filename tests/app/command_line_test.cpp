@@ -50,7 +50,7 @@ TEST(CommandLine, EveryFlagReachesItsField) {
   EXPECT_FALSE(model.enable_prefix_caching || model.enable_chunked_prefill || model.async_scheduling);
   EXPECT_TRUE(server.host == "::1" && server.port == 9095 && server.model == "m");
   EXPECT_EQ(server.model_names, (std::vector<std::string>{"a", "b"}));
-  EXPECT_TRUE(server.prompt_tokens_details && !server.access_log);
+  EXPECT_TRUE(server.reply.prompt_tokens_details && !server.access_log);
   EXPECT_TRUE(seed == 9 && generation_config == "vllm" && overrides == "{}" && chat_template == "[INST]a,b[/INST]");
 }
 
