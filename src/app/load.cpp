@@ -17,7 +17,6 @@ namespace quire {
 namespace {
 
 constexpr int kDefaultBlockSize = 64;
-constexpr int kMaxLogprobs = 1024;  // results lie in pinned memory, with room for every row
 
 class Stopwatch {
  public:
@@ -91,25 +90,34 @@ RunnerConfig choose_limits(const Backend& backend, int model_len, const ModelOpt
   return {.rows = std::min(rows, tokens),
           .step_tokens = tokens,
           .model_len = model_len,
-          .depth =
-              options.async_scheduling && backend.info().gpu ? 2 : 1,  // the CPU has ended a step when `sample` returns
+          // The CPU has ended a step when `sample` returns.
+          .depth = options.async_scheduling && backend.info().gpu ? 2 : 1,
           .max_logprobs = options.max_logprobs,
+          .logprobs_mode = options.logprobs_mode,
           .graphs = !options.enforce_eager};
 }
 
 }  // namespace
 
 std::unique_ptr<Executor> load_executor(const Checkpoint& checkpoint, const ModelOptions& options) {
+  return load_runner(checkpoint, options, std::nullopt);
+}
+
+std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOptions& options,
+                                    std::optional<int> depth) {
   const Precision precision = choose_precision(checkpoint, options);
   const int model_len = choose_model_len(checkpoint.config(), options);
-  if (options.max_logprobs < 0 || options.max_logprobs > kMaxLogprobs) {
-    fail("--max-logprobs {} is not supported yet: it can be 0 to {}", options.max_logprobs, kMaxLogprobs);
+  if (options.max_logprobs < -1) fail("--max-logprobs must be 0 or more, or -1 for all, not {}", options.max_logprobs);
+  if (checkpoint.config().vocab_size > AdjustLogitsArgs::kMaxVocabulary) {
+    fail("the model's vocabulary of {} tokens is more than the {} that Quire can sample from",
+         checkpoint.config().vocab_size, AdjustLogitsArgs::kMaxVocabulary);
   }
 
   Stopwatch watch;
   std::unique_ptr<Backend> owned_backend = open_backend(options.device);
   Backend& backend = *owned_backend;
-  const RunnerConfig config = choose_limits(backend, model_len, options);
+  RunnerConfig config = choose_limits(backend, model_len, options);
+  config.depth = depth.value_or(config.depth);
   log::info("Opened {} in {:.2f} s", backend.info().name, watch.lap());
 
   const int64_t before = backend.memory().allocated;

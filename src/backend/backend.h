@@ -75,7 +75,9 @@ class Backend {
   virtual void rope_store(const RopeStoreArgs& args) = 0;
   virtual void plan_attention(const PlanAttentionArgs& args) = 0;
   virtual void attend(const AttendArgs& args) = 0;
+  virtual void adjust_logits(const AdjustLogitsArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
+  virtual void score(const ScoreArgs& args) = 0;
 
   // `upload` that converts between floating-point types. `host` need not be aligned.
   void upload_as(const Tensor& device, const Tensor& host);

@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "cpu/linear.h"
+#include "cpu/rules.h"
 #include "cpu/sampler.h"
 #include "cpu/workers.h"
 
@@ -65,7 +66,8 @@ class CpuBackend final : public Backend {
         info_{.name = fmt::format("CPU ({}, {} thread{})", set.title, threads, threads == 1 ? "" : "s"),
               .processors = threads},
         workers_(*set.kernels, threads),
-        spare_logits_(threads) {}
+        spare_logits_(threads),
+        token_counts_(threads) {}
 
   const DeviceInfo& info() const override { return info_; }
 
@@ -215,10 +217,19 @@ class CpuBackend final : public Backend {
     if (args.out.format.kind != ActFormat::wide) quantize({.in = wide.slice(0, args.batch.tokens), .out = args.out});
   }
 
+  void adjust_logits(const AdjustLogitsArgs& args) override {
+    workers_.pool.for_each(args.logits.rows,
+                           [&](int64_t index, int worker) { adjust_row(args, index, token_counts_[worker]); });
+  }
+
   void sample(const SampleArgs& args) override {
     workers_.pool.for_each(args.logits.rows, [&](int64_t index, int worker) {
       sample_row(kernels(), args, index, spare_logits_[worker]);
     });
+  }
+
+  void score(const ScoreArgs& args) override {
+    workers_.pool.for_each(args.logits.rows, [&](int64_t index, int /*worker*/) { score_row(kernels(), args, index); });
   }
 
  private:
@@ -250,7 +261,8 @@ class CpuBackend final : public Backend {
   std::atomic<int64_t> allocated_ = 0;
   Workers workers_;
   Linear linear_{workers_};
-  std::vector<std::vector<float>> spare_logits_;  // by worker
+  std::vector<std::vector<float>> spare_logits_;    // by worker
+  std::vector<std::vector<int32_t>> token_counts_;  // likewise
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "backend/random.h"
+#include "cpu/rules.h"
 
 namespace quire::cpu {
 namespace {
@@ -92,10 +93,35 @@ void find_top(Logits logits, std::span<TopLogprob> top) {
   }
 }
 
+Logits row_of(const Tensor& logits, int64_t index) {
+  return {logits.slice(index, 1).as<float>(), static_cast<size_t>(logits.cols)};
+}
+
+// Reports logit / temperature, or its log-softmax. `top` gets the `listed` tokens if there are any, or the likeliest.
+Sampled report(const Kernels& kernels, Logits logits, float temperature, bool normalize, int32_t token,
+               std::span<const int32_t> listed, std::span<TopLogprob> top) {
+  const float peak = kernels.largest(logits.data(), std::ssize(logits));
+  if (!std::isfinite(peak)) return {.token = -1};
+  const double origin = normalize ? peak : 0;
+  const double log_total =
+      normalize ? std::log(kernels.sum_exp(logits.data(), std::ssize(logits), peak, temperature)) : 0;
+  const auto value = [&](float logit) { return static_cast<float>((logit - origin) / temperature - log_total); };
+
+  if (listed.empty()) {
+    find_top(logits, top);
+  } else {
+    for (size_t i = 0; i < top.size(); ++i) top[i].token = listed[i];
+  }
+  for (TopLogprob& entry : top) entry.logprob = value(logits[entry.token]);
+  const float chosen = logits[token];
+  const auto larger = std::ranges::count_if(logits, [&](float logit) { return logit > chosen; });
+  return {.token = token, .rank = 1 + static_cast<int32_t>(larger), .logprob = value(chosen)};
+}
+
 }  // namespace
 
 void sample_row(const Kernels& kernels, const SampleArgs& args, int64_t index, std::vector<float>& spare) {
-  const Logits logits(args.logits.slice(index, 1).as<float>(), args.logits.cols);
+  const Logits logits = row_of(args.logits, index);
   const int64_t row = args.rows[index];
   const RowSampling& sampling = args.tables.sampling[row];
   const int32_t position = args.tables.lengths[row];
@@ -110,22 +136,35 @@ void sample_row(const Kernels& kernels, const SampleArgs& args, int64_t index, s
     out = {.token = -1};
     return;
   }
+  const bool greedy = sampling.temperature == 0;
+  const float lowest = greedy ? kLowest : lowest_kept(kernels, logits, peak, sampling, spare);
   if (position >= sampling.known) {
-    token = sampling.temperature == 0 ? static_cast<int32_t>(std::ranges::find(logits, peak) - logits.begin())
-                                      : draw(logits, peak, lowest_kept(kernels, logits, peak, sampling, spare),
-                                             sampling.temperature, noise_key(sampling.seed, position));
+    token = greedy ? static_cast<int32_t>(std::ranges::find(logits, peak) - logits.begin())
+                   : draw(logits, peak, lowest, sampling.temperature, noise_key(sampling.seed, position));
   }
   out = {.token = token};
   if (sampling.logprobs < 0) return;
 
-  const double log_total = std::log(kernels.sum_exp(logits.data(), std::ssize(logits), peak, 1));
-  const auto logprob = [&](float logit) { return static_cast<float>(static_cast<double>(logit) - peak - log_total); };
-  const float chosen = logits[token];
-  out.rank = 1 + static_cast<int32_t>(std::ranges::count_if(logits, [&](float logit) { return logit > chosen; }));
-  out.logprob = logprob(chosen);
-  const std::span top(args.top + index * args.max_top, std::min(sampling.logprobs, args.max_top));
-  find_top(logits, top);
-  for (TopLogprob& entry : top) entry.logprob = logprob(entry.logprob);
+  const bool raw = args.mode == LogprobsMode::raw_logprobs || args.mode == LogprobsMode::raw_logits;
+  const bool normalize = args.mode == LogprobsMode::raw_logprobs || args.mode == LogprobsMode::processed_logprobs;
+  Logits reported = raw && args.raw ? row_of(args.raw, index) : logits;
+  if (!raw && lowest > kLowest) {
+    spare.assign(logits.begin(), logits.end());
+    std::ranges::replace_if(
+        spare, [&](float logit) { return logit < lowest; }, -std::numeric_limits<float>::infinity());
+    reported = spare;
+  }
+  std::span<const int32_t> listed;
+  if (const RowRules* rules = args.tables.rules) listed = entries(rules[row], rules[row].logprob_tokens);
+  const int count = std::min(listed.empty() ? sampling.logprobs : static_cast<int>(listed.size()), args.max_top);
+  out = report(kernels, reported, raw || greedy ? 1 : sampling.temperature, normalize, token, listed,
+               std::span(args.top + index * args.max_top, count));
+}
+
+void score_row(const Kernels& kernels, const ScoreArgs& args, int64_t index) {
+  args.out[index] =
+      report(kernels, row_of(args.logits, index), 1, args.normalize, args.tokens[args.positions[index] + 1], {},
+             std::span(args.top + index * args.top_count, args.top_count));
 }
 
 }  // namespace quire::cpu

@@ -153,7 +153,9 @@ class CudaBackend final : public Backend {
   void silu_mul(const SiluMulArgs& args) override { launch(args, 1, stream()); }
   void rope_store(const RopeStoreArgs& args) override { launch(args, stream()); }
   void plan_attention(const PlanAttentionArgs& args) override { sm80::launch(args, info_.processors, stream()); }
+  void adjust_logits(const AdjustLogitsArgs& args) override { launch(args, stream()); }
   void sample(const SampleArgs& args) override { launch(args, info_.processors, stream()); }
+  void score(const ScoreArgs& args) override { launch(args, stream()); }
 
   void gated_linear(const GatedLinearArgs& args) override {
     if (args.weight->up_ratio == 0) return Backend::gated_linear(args);

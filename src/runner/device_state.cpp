@@ -1,12 +1,20 @@
 #include "runner/device_state.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
+#include <cstddef>
 #include <cstring>
+#include <functional>
 
 #include "base/error.h"
 
 namespace quire {
+
+static_assert(LogitRules::kMaxAllowed + 2 * LogitRules::kMaxBias + LogitRules::kMaxStopTokens +
+                  LogitRules::kMaxBadWords + LogitRules::kMaxBadWordTokens + 2 * LogitRules::kMaxMarkerTokens +
+                  LogitRules::kMaxLogprobTokens <=
+              RowRules::kWords);
 
 DeviceState::DeviceState(Backend& backend, const Capacity& capacity)
     : backend_(backend), rows_(capacity.rows), step_tokens_(capacity.step_tokens) {
@@ -34,6 +42,7 @@ int64_t DeviceState::lay_out(int32_t* arena) {
   place(picks_, rows_);
   place(tables_.lengths, rows_);
   place(tables_.sampling, rows_);
+  place(tables_.rules, rows_);
   place(tables_.blocks, int64_t{rows_} * tables_.max_blocks);
   place(tables_.tokens, int64_t{rows_} * tables_.max_len);
   return bytes;
@@ -56,6 +65,44 @@ void DeviceState::write(const void* destination, std::span<const int32_t> words)
   }
   runs_.back().count += static_cast<int32_t>(words.size());
   words_.insert(words_.end(), words.begin(), words.end());
+}
+
+// A row without rules gets the fields alone, since it may share a step with one that has some.
+void DeviceState::write_rules(const RowInit& init) {
+  const LogitRules& from = init.sampling.rules;
+  RowRules rules;
+  rules.prompt_length = init.prompt_length;
+  rules.min_length = init.prompt_length + std::min(from.min_tokens, tables_.max_len);
+  rules.repetition_penalty = from.repetition_penalty;
+  rules.frequency_penalty = from.frequency_penalty;
+  rules.presence_penalty = from.presence_penalty;
+
+  int32_t used = 0;
+  const auto append = [&]<class Items, class Word = std::identity>(RowRules::List& list, const Items& items,
+                                                                   Word word = {}) {
+    QUIRE_CHECK(used + std::ssize(items) <= RowRules::kWords);
+    if (list.count == 0) list.begin = used;
+    for (const auto& item : items) rules.words[used++] = std::bit_cast<int32_t>(std::invoke(word, item));
+    list.count = used - list.begin;
+  };
+  append(rules.allowed, from.allowed);
+  append(rules.bias_tokens, from.bias, &TokenBias::token);
+  append(rules.bias_values, from.bias, &TokenBias::bias);
+  append(rules.stop_tokens, init.stop_tokens);
+  for (const std::vector<Token>& word : from.bad_words) append(rules.bad_tokens, word);
+  append(rules.bad_ends, from.bad_words,
+         [end = 0](const auto& word) mutable { return end += static_cast<int>(word.size()); });
+  if (from.thinking) {
+    rules.thinking_budget = from.thinking->tokens;
+    append(rules.thinking_start, from.thinking->start);
+    append(rules.thinking_end, from.thinking->end);
+  }
+  append(rules.logprob_tokens, init.sampling.logprob_tokens);
+
+  std::array<int32_t, offsetof(RowRules, words) / sizeof(int32_t)> fields;
+  std::memcpy(fields.data(), &rules, sizeof fields);
+  write(tables_.rules + init.row, fields);
+  write(tables_.rules[init.row].words, std::span(rules.words, used));
 }
 
 void DeviceState::write_batch(const StepPlan& plan, int seqs) {
@@ -96,6 +143,7 @@ void DeviceState::apply(const StepPlan& plan, int seqs, Buffer& staging) {
                                .logprobs = init.sampling.logprobs,
                                .known = static_cast<int32_t>(init.tokens.size())};
     write(tables_.sampling + init.row, std::bit_cast<std::array<int32_t, sizeof sampling / sizeof(int32_t)>>(sampling));
+    write_rules(init);
     write(tables_.lengths + init.row, init.cached);
     write(tables_.tokens + int64_t{init.row} * tables_.max_len, init.tokens);
   }

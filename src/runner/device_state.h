@@ -20,6 +20,7 @@ class DeviceState {
   // For each Work that samples, in order: its row, and the index of its last token in the batch. Padding picks token 0.
   const int32_t* sampled_rows() const { return sampled_rows_; }
   const int32_t* picks() const { return picks_; }
+  const int32_t* positions() const { return batch_.positions; }
 
   // Enqueues the one op that applies `plan`, as a batch padded to `seqs` sequences. That op reads `staging`, host
   // memory that is enlarged if need be, and must be left alone until the step has ended.
@@ -29,6 +30,7 @@ class DeviceState {
   int64_t lay_out(int32_t* arena);
   void write(const void* destination, std::span<const int32_t> words);
   void write(const void* destination, int32_t word) { write(destination, {&word, 1}); }
+  void write_rules(const RowInit& init);
   void write_batch(const StepPlan& plan, int seqs);
 
   Backend& backend_;

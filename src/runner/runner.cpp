@@ -10,7 +10,6 @@ namespace quire {
 namespace {
 
 constexpr int64_t kStagingBytes = 4 << 20;
-constexpr int kMinLogitRows = 128;  // so that scoring a prompt takes few slices
 constexpr int kMaxGraphRows = 1024;
 constexpr int64_t kGraphBytesPerLayer = 128 << 10;
 
@@ -28,7 +27,7 @@ Capacity capacity_of(const Model& model, const RunnerConfig& config) {
           .model_len = config.model_len,
           .depth = config.depth,
           .vocab_size = vocab_size,
-          .max_logprobs = std::min(config.max_logprobs, vocab_size),
+          .max_logprobs = config.max_logprobs < 0 ? vocab_size : std::min(config.max_logprobs, vocab_size),
           .groups = model.cache_specs()};
 }
 
@@ -36,13 +35,6 @@ Buffer zeroed(Backend& backend, int64_t bytes) {
   Buffer buffer = backend.allocate(bytes);
   backend.fill(buffer.data(), 0, bytes);
   return buffer;
-}
-
-Logprobs read_logprobs(const Sampled& sampled, std::span<const TopLogprob> top) {
-  Logprobs logprobs{.logprob = sampled.logprob, .rank = sampled.rank};
-  for (const TopLogprob& entry : top) logprobs.top.push_back({entry.token, entry.logprob});
-  std::ranges::sort(logprobs.top, {}, [](const TokenLogprob& entry) { return std::pair(-entry.logprob, entry.token); });
-  return logprobs;
 }
 
 }  // namespace
@@ -55,20 +47,14 @@ Runner::Runner(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model, c
       scratch_(*backend_, model_->attention().layer.dtype, config.step_tokens, model_->widths()),
       attention_workspace_(
           zeroed(*backend_, backend_->attention_workspace(model_->attention().layer, config.rows, config.step_tokens))),
-      sample_workspace_(zeroed(*backend_, backend_->sample_workspace(config.rows))),
       picked_(backend_->allocate(config.rows * model_->head().inputs() * size_of(scratch_.dtype))),
+      sampler_(*backend_, model_->head().weight(), state_, capacity_, config.logprobs_mode),
       pages_(capacity_.groups.front().layers),
-      sampling_(config.rows),
       flights_(config.depth) {
   QUIRE_CHECK(capacity_.groups.size() == 1 && config.rows <= config.step_tokens);
-  logits_ = {nullptr, DType::f32, std::max(config.rows, kMinLogitRows), capacity_.vocab_size};
-  logits_memory_ = backend_->allocate(logits_.bytes());
-  logits_.data = logits_memory_.data();
-
   for (Flight& flight : flights_) {
     flight.staging = backend_->allocate_host(kStagingBytes);
-    flight.sampled = backend_->allocate_host(config.rows * int64_t{sizeof(Sampled)});
-    flight.top = backend_->allocate_host(config.rows * int64_t{sizeof(TopLogprob)} * capacity_.max_logprobs);
+    flight.sampling = sampler_.make_step();
     flight.done = backend_->make_fence();
   }
   if (config.graphs) {
@@ -81,8 +67,9 @@ Runner::Runner(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model, c
 
 Runner::~Runner() {
   try {
-    for (; ended_ < begun_; ++ended_) flight(ended_).done->wait();
-    log::info("Ran {} steps: {} as graphs, {} decode steps without one", begun_, replays_, eager_decodes_);
+    for (; ended_ < counts_.steps; ++ended_) flight(ended_).done->wait();
+    log::info("Ran {} steps: {} as graphs, {} decode steps without one", counts_.steps, counts_.replays,
+              counts_.eager_decodes);
   } catch (const Error& error) {
     log::debug("The last step did not end: {}", error.what());
   }
@@ -131,27 +118,20 @@ void Runner::run_pass(const Batch& batch, int picks) {
   if (picks == 0) return;
   const Tensor picked = picked_.view(final_.dtype, picks, final_.cols);
   backend_->take_rows({.table = final_, .indices = state_.picks(), .out = picked});
-  apply_head(picked);
-}
-
-void Runner::apply_head(const Tensor& in) {
-  backend_->linear({.in = {.values = in}, .weight = &model_->head().weight(), .out = logits_.slice(0, in.rows)});
+  sampler_.apply_head(picked);
 }
 
 void Runner::forward(const StepPlan& plan) {
-  QUIRE_CHECK(begun_ - ended_ < capacity_.depth && !plan.work.empty());
-  Flight& next = flight(begun_);
-  for (const RowInit& init : plan.admitted) sampling_.at(init.row) = init.sampling;
-  next.work = plan.work;
-  next.logprobs.clear();
-  next.result.rows.assign(plan.work.size(), {});
+  QUIRE_CHECK(counts_.steps - ended_ < capacity_.depth && !plan.work.empty());
+  Flight& next = flight(counts_.steps);
+  sampler_.prepare(plan, next.sampling);
+  counts_.overlapped += counts_.steps > ended_;
 
   int tokens = 0;
   int max_query = 0;
   for (const Work& work : plan.work) {
     tokens += work.tokens;
     max_query = std::max(max_query, work.tokens);
-    if (work.sample) next.logprobs.push_back(sampling_.at(work.row).logprobs);
   }
 
   const int seqs = static_cast<int>(plan.work.size());
@@ -159,86 +139,26 @@ void Runner::forward(const StepPlan& plan) {
   if (graph != graphs_.end()) {
     state_.apply(plan, graph->first, next.staging);
     graph->second();
-    ++replays_;
+    ++counts_.replays;
   } else {
     state_.apply(plan, seqs, next.staging);
-    run_pass(state_.batch(seqs, tokens, max_query), static_cast<int>(next.logprobs.size()));
-    eager_decodes_ += max_query == 1;
+    run_pass(state_.batch(seqs, tokens, max_query), next.sampling.draws);
+    counts_.eager_decodes += max_query == 1;
   }
 }
 
 void Runner::sample(const TokenMasks& masks) {
-  QUIRE_CHECK(masks.rows.empty());
-  Flight& next = flight(begun_);
-  SampleArgs args{.logits = logits_.slice(0, std::ssize(next.logprobs)),
-                  .rows = state_.sampled_rows(),
-                  .tables = state_.tables(),
-                  .any_filter = false,
-                  .any_logprobs = false,
-                  .workspace = sample_workspace_.data(),
-                  .out = next.sampled.as<Sampled>(),
-                  .top = next.top.as<TopLogprob>(),
-                  .max_top = capacity_.max_logprobs};
-  bool any_logits = false;
-  for (const Work& work : next.work) {
-    const SamplingParams& sampling = sampling_[work.row];
-    args.any_filter |= sampling.top_k > 0 || sampling.top_p < 1 || sampling.min_p > 0;
-    args.any_logprobs |= sampling.logprobs >= 0;
-    any_logits |= work.logits > 0;
-  }
-  if (args.logits.rows > 0) backend_->sample(args);
-  if (any_logits) download_logits(next);
+  Flight& next = flight(counts_.steps);
+  sampler_.enqueue(next.sampling, final_, masks);
   next.done->record();
-  ++begun_;
-}
-
-// For scoring, and unlike the rest of a step it waits for the device. The rows that were sampled from are taken as they
-// are; the others are then made in slices, in the same memory.
-void Runner::download_logits(Flight& flight) {
-  const int64_t vocab = logits_.cols;
-  int sampled = 0;
-  for (size_t i = 0; i < flight.work.size(); ++i) {
-    const Work& work = flight.work[i];
-    std::vector<float>& out = flight.result.rows[i].logits;
-    out.resize(work.logits * vocab);
-    if (work.sample && work.logits > 0) {
-      backend_->download(&out[(work.logits - 1) * vocab], logits_.slice(sampled, 1).data, logits_.row_bytes());
-    }
-    sampled += work.sample;
-  }
-
-  int end = 0;
-  for (size_t i = 0; i < flight.work.size(); ++i) {
-    const Work& work = flight.work[i];
-    end += work.tokens;
-    const int64_t missing = work.logits - work.sample;
-    for (int64_t done = 0; done < missing; done += logits_.rows) {
-      const int64_t count = std::min(logits_.rows, missing - done);
-      apply_head(final_.slice(end - work.logits + done, count));
-      backend_->download(&flight.result.rows[i].logits[done * vocab], logits_.data, count * logits_.row_bytes());
-    }
-  }
+  ++counts_.steps;
 }
 
 StepResult Runner::wait() {
-  QUIRE_CHECK(ended_ < begun_);
+  QUIRE_CHECK(ended_ < counts_.steps);
   Flight& oldest = flight(ended_++);
   oldest.done->wait();
-  int64_t index = 0;  // among the sampled rows
-  for (size_t i = 0; i < oldest.work.size(); ++i) {
-    RowResult& row = oldest.result.rows[i];
-    row.row = oldest.work[i].row;
-    if (!oldest.work[i].sample) continue;
-    const Sampled& sampled = oldest.sampled.as<Sampled>()[index];
-    const int wanted = std::min(oldest.logprobs[index], capacity_.max_logprobs);
-    const TopLogprob* top = oldest.top.as<TopLogprob>() + index * capacity_.max_logprobs;
-    ++index;
-    row.failed = sampled.token < 0;
-    if (row.failed) continue;
-    row.tokens.push_back(sampled.token);
-    if (wanted >= 0) row.logprobs.push_back(read_logprobs(sampled, {top, top + wanted}));
-  }
-  return std::move(oldest.result);
+  return Sampler::collect(oldest.sampling);
 }
 
 }  // namespace quire

@@ -7,6 +7,7 @@
 
 #include "layers/model.h"
 #include "runner/device_state.h"
+#include "runner/sampler.h"
 #include "step/executor.h"
 
 namespace quire {
@@ -16,8 +17,16 @@ struct RunnerConfig {
   int step_tokens = 0;  // at least `rows`
   int model_len = 0;
   int depth = 1;
-  int max_logprobs = 0;
+  int max_logprobs = 0;  // -1 is the whole vocabulary
+  LogprobsMode logprobs_mode = LogprobsMode::raw_logprobs;
   bool graphs = true;
+};
+
+struct StepCounts {
+  int64_t steps = 0;
+  int64_t replays = 0;        // of a graph
+  int64_t eager_decodes = 0;  // steps of one token a sequence that ran without a graph
+  int64_t overlapped = 0;     // begun while another was in flight
 };
 
 // Runs plans on one device.
@@ -35,6 +44,8 @@ class Runner final : public Executor {
   // `model_len` may be less than the config's.
   void start(int blocks, int model_len);
 
+  const StepCounts& counts() const { return counts_; }
+
   const Capacity& capacity() const override { return capacity_; }
   void forward(const StepPlan& plan) override;
   void sample(const TokenMasks& masks) override;
@@ -44,18 +55,12 @@ class Runner final : public Executor {
   // What one step in flight owns.
   struct Flight {
     Buffer staging;
-    Buffer sampled;  // Sampled [rows]
-    Buffer top;      // TopLogprob [rows, max_logprobs]
     std::unique_ptr<Fence> done;
-    std::vector<Work> work;
-    std::vector<int> logprobs;  // of each Work that samples, as its row asked at the time
-    StepResult result;
+    Sampler::Step sampling;
   };
 
   Flight& flight(int64_t step) { return flights_[step % std::ssize(flights_)]; }
   void run_pass(const Batch& batch, int picks);
-  void apply_head(const Tensor& in);
-  void download_logits(Flight& flight);
   void warm_up();
 
   std::unique_ptr<Backend> backend_;  // first, since all that follows holds its memory
@@ -64,21 +69,16 @@ class Runner final : public Executor {
   DeviceState state_;
   Scratch scratch_;
   Buffer attention_workspace_;
-  Buffer sample_workspace_;
   Buffer picked_;  // the head's input
-  Buffer logits_memory_;
-  Tensor logits_;
+  Sampler sampler_;
   Tensor final_;  // what Model::finish gave: the same memory in every pass
   Buffer cache_;
   std::vector<void*> pages_;
   std::map<int, Graph> graphs_;  // decode passes, by their number of rows
 
-  std::vector<SamplingParams> sampling_;  // by row
   std::vector<Flight> flights_;
-  int64_t begun_ = 0;  // steps
-  int64_t ended_ = 0;
-  int64_t replays_ = 0;
-  int64_t eager_decodes_ = 0;
+  StepCounts counts_;
+  int64_t ended_ = 0;  // steps
 };
 
 }  // namespace quire
