@@ -78,7 +78,8 @@ class CudaBackend final : public Backend {
 
   Buffer allocate(int64_t bytes) override {
     void* data = nullptr;
-    const cudaError_t status = cudaMalloc(&data, std::max<int64_t>(bytes, 1));
+    const cudaError_t status =
+        bytes > total_ ? cudaErrorMemoryAllocation : cudaMalloc(&data, std::max<int64_t>(bytes, 1));
     if (status == cudaErrorMemoryAllocation) {
       cudaGetLastError();
       const MemoryUse use = memory();
@@ -178,6 +179,7 @@ class CudaBackend final : public Backend {
 
   DeviceInfo info_ = open_device();
   int64_t allocated_ = 0;
+  int64_t total_ = CudaBackend::memory().total;
   Stream stream_ = make_stream();
   Uploader uploader_;
   std::optional<Gemm> gemm_;

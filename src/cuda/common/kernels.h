@@ -20,6 +20,9 @@ void launch(const AddNormArgs& args, cudaStream_t stream);
 void launch(const SiluMulArgs& args, float factor, cudaStream_t stream);  // the product is multiplied by `factor`
 void launch(const RopeStoreArgs& args, cudaStream_t stream);
 
+void launch(const AdjustLogitsArgs& args, cudaStream_t stream);
+void launch(const ScoreArgs& args, cudaStream_t stream);
+
 int64_t sample_workspace(int rows);
 void launch(const SampleArgs& args, int processors, cudaStream_t stream);
 

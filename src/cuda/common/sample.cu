@@ -3,6 +3,7 @@
 
 #include "backend/random.h"
 #include "cuda/common/kernels.h"
+#include "cuda/common/report.cuh"
 #include "cuda/common/select.cuh"
 
 namespace quire::cuda {
@@ -32,13 +33,6 @@ struct SampleRow {
     return sampling.temperature > 0 && (sampling.min_p > 0 || sampling.top_k > 0 || sampling.top_p < 1);
   }
 
-  __device__ float largest() const {
-    float value = -INFINITY;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < size; i += kMaxThreads) value = fmaxf(value, logits[i]);
-    return block_reduce(value, Max(), -INFINITY);
-  }
-
   int64_t row;
   RowSampling sampling;
   const float* logits;
@@ -50,7 +44,7 @@ __global__ void __launch_bounds__(kMaxThreads) filter_kernel(SampleArgs args) {
   const SampleRow r(args);
   if (!r.filtered()) return;
   const RowSampling& sampling = r.sampling;
-  const float largest = r.largest();
+  const float largest = largest_of(r.logits, r.size);
 
   uint32_t floor = sampling.min_p > 0 ? to_key(largest + sampling.temperature * logf(sampling.min_p)) : 0;
   if (sampling.top_k > 0 && sampling.top_k < r.size) floor = find_nth(r.logits, r.size, floor, sampling.top_k).key;
@@ -94,51 +88,52 @@ __global__ void __launch_bounds__(kDrawThreads) draw_kernel(SampleArgs args) {
   args.out[blockIdx.x].token = r.state.token = failed ? -1 : entry;
 }
 
-// Writes the `count` likeliest tokens to `top`.
-__device__ void list_likeliest(const SampleRow& r, int count, float log_sum, TopLogprob* top) {
-  __shared__ int listed;
-  if (threadIdx.x == 0) listed = 0;
-  const Threshold nth = find_nth(r.logits, r.size, 0, count);
-
-  // Each thread takes a run of ids, so that a scan puts the ties in order.
-  const int run = ceil_div(r.size, kMaxThreads);
-  const int begin = threadIdx.x * run;
-  const int end = min(begin + run, r.size);
-  int ties = 0;
-  for (int i = begin; i < end; ++i) {
-    const uint32_t key = to_key(r.logits[i]);
-    if (key > nth.key) top[atomicAdd(&listed, 1)] = {i, r.logits[i] - log_sum};
-    ties += key == nth.key;
-  }
-  Count place = count - nth.missing + block_scan(ties).before;
-  for (int i = begin; ties > 0 && i < end && place < count; ++i) {
-    if (to_key(r.logits[i]) == nth.key) top[place++] = {i, r.logits[i] - log_sum};
-  }
-}
-
 __global__ void __launch_bounds__(kMaxThreads) logprobs_kernel(SampleArgs args) {
   const SampleRow r(args);
   if (r.sampling.logprobs < 0 || r.state.token < 0) return;
-  const float chosen = r.logits[r.state.token];
-  const float largest = r.largest();
-  float sum = 0;
-  int larger = 0;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < r.size; i += kMaxThreads) {
-    sum += expf(r.logits[i] - largest);
-    larger += r.logits[i] > chosen;
+  const bool processed = args.mode == LogprobsMode::processed_logprobs || args.mode == LogprobsMode::processed_logits;
+  Report report{.logits = r.logits, .size = r.size};
+  if (processed && r.sampling.temperature > 0) {
+    report.floor = r.filtered() ? r.state.floor : 0;
+    report.factor = 1 / r.sampling.temperature;
+  } else if (!processed && args.raw.data) {
+    report.logits = static_cast<const float*>(args.raw.data) + blockIdx.x * args.raw.cols;
   }
-  const float log_sum = largest + logf(block_reduce(sum, Sum(), 0.0F));
-  larger = block_reduce(larger, Sum(), 0);
-  if (threadIdx.x == 0) {
-    args.out[blockIdx.x].rank = larger + 1;
-    args.out[blockIdx.x].logprob = chosen - log_sum;
+  if (args.mode == LogprobsMode::raw_logprobs || args.mode == LogprobsMode::processed_logprobs) report.normalize();
+  report.describe(r.state.token, args.out[blockIdx.x]);
+
+  TopLogprob* top = args.top + int64_t{blockIdx.x} * args.max_top;
+  const RowRules* rules = args.tables.rules ? args.tables.rules + r.row : nullptr;
+  if (!rules || rules->logprob_tokens.count == 0) return report.list(min(r.sampling.logprobs, args.max_top), top);
+  for (int i = threadIdx.x; i < min(rules->logprob_tokens.count, args.max_top); i += kMaxThreads) {
+    const int token = rules->words[rules->logprob_tokens.begin + i];
+    top[i] = {token, report.value(token)};
   }
-  const int count = min(r.sampling.logprobs, args.max_top);
-  if (count > 0) list_likeliest(r, count, log_sum, args.top + int64_t{blockIdx.x} * args.max_top);
+}
+
+__global__ void __launch_bounds__(kMaxThreads) score_kernel(ScoreArgs args) {
+  Report report{.logits = static_cast<const float*>(args.logits.data) + blockIdx.x * args.logits.cols,
+                .size = static_cast<int>(args.logits.cols)};
+  bool bad = false;
+  bool finite = false;
+  for (int i = threadIdx.x; i < report.size; i += kMaxThreads) {
+    bad |= !(report.logits[i] < INFINITY);
+    finite |= report.logits[i] > -INFINITY;
+  }
+  const bool failed = __syncthreads_or(bad) != 0 || __syncthreads_or(finite) == 0;
+  const int token = args.tokens[args.positions[blockIdx.x] + 1];
+  if (threadIdx.x == 0) args.out[blockIdx.x].token = failed ? -1 : token;
+  if (failed) return;
+  if (args.normalize) report.normalize();
+  report.describe(token, args.out[blockIdx.x]);
+  report.list(args.top_count, args.top + int64_t{blockIdx.x} * args.top_count);
 }
 
 }  // namespace
+
+void launch(const ScoreArgs& args, cudaStream_t stream) {
+  run("launching score", score_kernel, {dim3(args.logits.rows), kMaxThreads}, stream, args);
+}
 
 int64_t sample_workspace(int rows) { return rows * int64_t{sizeof(RowState)}; }
 

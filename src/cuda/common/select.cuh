@@ -15,6 +15,13 @@ __device__ inline uint32_t to_key(float value) {
   return bits >> 31 ? ~bits : bits | 0x80000000U;
 }
 
+__device__ inline float largest_of(const float* logits, int size) {
+  float value = -INFINITY;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < size; i += kMaxThreads) value = fmaxf(value, logits[i]);
+  return block_reduce(value, Max(), -INFINITY);
+}
+
 struct Scan {
   Count before;  // the sum over lower threads
   Count total;

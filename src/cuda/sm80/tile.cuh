@@ -108,7 +108,7 @@ struct Task {
     const int64_t table = int64_t{item.table_row} * params.max_blocks;
     const int block = __ldg(params.block_tables + table + (min(first, item.end_key - 1) >> params.pages.block_shift));
     const int lane = threadIdx.x % kWarp;
-    const std::byte* from = params.pages.key(block, kv_head, first) + lane * 16;
+    const std::byte* from = params.pages.key(block, kv_head, first) + ptrdiff_t{lane} * 16;
     to += lane / kPieces * V::kPitch + lane % kPieces * 16;
 #pragma unroll
     for (int key = 0; key < kRunKeys; key += kWarp / kPieces) {
