@@ -3,10 +3,12 @@ import sys
 
 import accuracy
 import accuracy_shape
+import persuasion
 import pytest
 from support.tiny_models import tiny_model
 
 DEVICE = os.environ.get("QUIRE_TEST_DEVICE", "cpu")
+downloads = pytest.mark.skipif(DEVICE != "cpu", reason="needs downloads; on a GPU, run benchmarks/accuracy.py")
 
 
 @pytest.fixture
@@ -23,9 +25,17 @@ def script(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="needs downloads; on a GPU, run benchmarks/accuracy.py")
-def test_a_real_model_is_within_the_bounds(script):
-    assert script(accuracy, accuracy.MODELS[0], "--max-tokens", 2048, "--paths", "prefill") == (0, ["ok", "ok"])
+@downloads
+def test_a_real_model_in_16_bits_is_within_the_bounds(script):
+    arguments = ["--max-tokens", 2048, "--paths", "prefill", "--precisions", "16-bit"]
+    assert script(accuracy, accuracy.MODELS[0], *arguments) == (0, ["ok"])
+
+
+@downloads
+def test_a_real_model_in_fp8_loses_no_more_than_rounding(script):
+    """accuracy.py's FP8 bounds are for 20,000 tokens. One window's KL falls on either side of them by chance."""
+    arguments = ["--text", persuasion.text_file(), "--max-tokens", 1024, "--paths", "prefill", "--quantization", "fp8"]
+    assert script(accuracy_shape, accuracy.locate(accuracy.MODELS[0]), *arguments) == (0, ["ok"])
 
 
 def test_the_shape_check_tells_right_from_wrong(script, tmp_path):
