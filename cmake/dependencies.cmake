@@ -26,6 +26,36 @@ find_library(QUIRE_CRYPTO NAMES libcrypto.so.3 REQUIRED)
 add_library(deps_openssl INTERFACE)
 target_link_libraries(deps_openssl INTERFACE "${QUIRE_SSL}" "${QUIRE_CRYPTO}")
 
+# xgrammar, without its own build, which forces -Werror and LTO. Its files share heavy headers, so they are compiled in
+# three batches, and only the batch that makes masks is fully optimized.
+set(xgrammar "${QUIRE_DEPS}/xgrammar")
+add_library(deps_xgrammar STATIC)
+function(xgrammar_batch name level)
+  set(source "${PROJECT_BINARY_DIR}/xgrammar/${name}.cc")
+  # Relative names keep the text the same in every checkout, for ccache.
+  list(TRANSFORM ARGN REPLACE ".+" "#include \"cpp/\\0.cc\"\n" OUTPUT_VARIABLE lines)
+  string(JOIN "" text ${lines})
+  file(CONFIGURE OUTPUT "${source}" CONTENT "${text}")
+  target_sources(deps_xgrammar PRIVATE "${source}")
+  if(QUIRE_SANITIZE)
+    set(level -O0 -fno-sanitize=undefined)
+  endif()
+  set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "${level}")
+endfunction()
+xgrammar_batch(masks -O2 compiled_grammar earley_parser grammar_compiler grammar_matcher tokenizer_info)
+xgrammar_batch(automata -O1 config converter_ext/minimax_m3 fsm fsm_builder grammar_builder grammar_functor
+               suffix_automata support/logging support/recursion_guard)
+xgrammar_batch(syntax -Og converter_ext/cohere converter_ext/deepseek converter_ext/gemma converter_ext/glm
+               converter_ext/kimi_k3 converter_ext/minimax converter_ext/qwen grammar grammar_parser grammar_printer
+               json_schema_converter lark_converter regex_converter structural_tag testing)
+set_target_properties(deps_xgrammar PROPERTIES CXX_STANDARD 17)
+target_include_directories(deps_xgrammar SYSTEM PUBLIC "${xgrammar}" "${xgrammar}/include"
+                           "${xgrammar}/3rdparty/picojson" "${xgrammar}/3rdparty/dlpack/include")
+target_compile_definitions(deps_xgrammar PUBLIC XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0
+                           XGRAMMAR_LOG_CUSTOMIZE=1)
+target_compile_options(deps_xgrammar PRIVATE -w)
+target_link_libraries(deps_xgrammar PUBLIC Threads::Threads)
+
 if(QUIRE_TESTS)
   set(gtest "${QUIRE_DEPS}/xgrammar/3rdparty/googletest/googletest")
   add_library(deps_gtest STATIC "${gtest}/src/gtest-all.cc" "${gtest}/src/gtest_main.cc")

@@ -1,1 +1,1 @@
-quire_module(grammar USES text)
+quire_module(grammar USES text LIBRARIES deps_xgrammar)

@@ -24,7 +24,7 @@ struct GrammarSpec {
 
   // For json_schema and json_object.
   bool disable_any_whitespace = false;         // nothing between JSON tokens
-  bool disable_additional_properties = false;  // an object with "properties" has no others, unless it says so
+  bool disable_additional_properties = false;  // always so: "properties" admits no others unless the schema says so
   std::optional<std::string> whitespace_pattern;
 };
 

@@ -1,0 +1,135 @@
+#include "grammar/translate.h"
+
+#include <algorithm>
+
+#include "grammar/regex.h"
+#include "grammar/rules.h"
+#include "grammar/schema.h"
+#include "grammar/schema_rules.h"
+#include "text/utf8.h"
+
+namespace quire::grammar {
+namespace {
+
+constexpr size_t kMaxJsonDepth = 128;
+constexpr int kMaxKeys = 10'000;  // of one object: an ordered object is searched from its start
+constexpr size_t kMaxTagBytes = 8 << 20;
+
+Json parse_json(const std::string& text) {
+  std::vector<int> keys;  // of each open object or array
+  bool quoted = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char byte = text[at];
+    if (quoted && byte == '\\') ++at;
+    if (byte == '"') quoted = !quoted;
+    if (quoted) continue;
+    if (byte == '{' || byte == '[') keys.push_back(0);
+    if (keys.size() > kMaxJsonDepth) refuse("it is nested more than {} deep", kMaxJsonDepth);
+    if (keys.empty()) continue;
+    if (byte == ':' && ++keys.back() > kMaxKeys) refuse("an object in it has more than {} keys", kMaxKeys);
+    if (byte == '}' || byte == ']') keys.pop_back();
+  }
+  try {
+    return Json::parse(text);
+  } catch (const Json::exception& error) {
+    refuse("it is not JSON: {:.300}", error.what());
+  }
+}
+
+std::string regex_to_ebnf(std::string_view expression) { return "root ::= " + Regex::parse(expression).ebnf(false); }
+
+// As vLLM decides: EBNF has "::=" outside a comment.
+bool is_lark(std::string_view text) {
+  for (size_t at = 0; at < text.size();) {
+    const std::string_view line = text.substr(at, text.find('\n', at) - at);
+    if (line.find("::=") < std::min(line.find('#'), line.find("//"))) return false;
+    at += line.size() + 1;
+  }
+  return true;
+}
+
+void check_text(std::string_view text, bool allow_nul) {
+  if (text::valid_length(text) != text.size()) refuse("it is not UTF-8");
+  if (!allow_nul && text.find('\0') != std::string_view::npos) refuse("it holds a NUL character");
+}
+
+// Replaces the schemas and regular expressions in a structural tag by our own grammars for them.
+void rewrite(Json& format, size_t& bytes) {
+  if (!format.is_structured()) return;
+  const Json type = format.is_object() ? format.value("type", Json()) : Json();
+  std::string ebnf;
+  if (format.contains("json_schema") && (type.is_null() || type == "json_schema" || type == "qwen_xml_parameter")) {
+    const Json limit = format.value("max_whitespace_cnt", Json());
+    if (!limit.is_null() && !(limit.is_number_integer() && limit >= 0)) refuse("max_whitespace_cnt must be a count");
+    const Json& schema = format["json_schema"];
+    const int64_t max_whitespace = limit.is_null() || limit > kMaxWhitespace ? kMaxWhitespace : limit.get<int64_t>();
+    ebnf = schema_to_ebnf(schema, std::nullopt, max_whitespace);
+    if (type == "qwen_xml_parameter" || format.value("style", Json("json")) != "json" ||
+        format.value("any_order", Json(false)) != false || !format.value("excludes", Json()).empty()) {
+      // Only xgrammar's converter knows these forms.
+      if (Schema(schema).has_hidden_keywords) {
+        refuse(
+            "with 'style', 'any_order' or 'excludes', constraints beside $ref, allOf, anyOf, oneOf, enum or const "
+            "cannot be enforced");
+      }
+      format["max_whitespace_cnt"] = max_whitespace;
+      return;
+    }
+  } else if (type == "regex" && format.value("pattern", Json()).is_string()) {
+    ebnf = regex_to_ebnf(format["pattern"].get<std::string>());
+  } else {
+    for (Json& inner : format) rewrite(inner, bytes);
+    return;
+  }
+  bytes += ebnf.size();
+  if (bytes > kMaxTagBytes) refuse("it is too complex: its grammars would exceed {} MiB", kMaxTagBytes >> 20);
+  format = {{"type", "grammar"}, {"grammar", std::move(ebnf)}};
+}
+
+Json modern_tag(const Json& old) {
+  const Json structures = old["structures"];
+  if (!structures.is_array() || !old.contains("triggers")) refuse("'structures' must be an array, beside 'triggers'");
+  Json tags = Json::array();
+  for (const Json& each : structures) {
+    if (!each.contains("begin") || !each.contains("schema") || !each.contains("end")) {
+      refuse("each of 'structures' needs 'begin', 'schema' and 'end'");
+    }
+    const Json content{{"type", "json_schema"}, {"json_schema", each["schema"]}};
+    tags.push_back({{"type", "tag"}, {"begin", each["begin"]}, {"content", content}, {"end", each["end"]}});
+  }
+  return {{"format", {{"type", "triggered_tags"}, {"triggers", old["triggers"]}, {"tags", std::move(tags)}}}};
+}
+
+}  // namespace
+
+Source translate(const GrammarSpec& spec) {
+  using Kind = GrammarSpec::Kind;
+  if (spec.kind == Kind::json_schema || spec.kind == Kind::json_object) {
+    const Json schema = parse_json(spec.kind == Kind::json_schema ? spec.text : R"({"type": "object"})");
+    return {.text = schema_to_ebnf(schema, spec.disable_any_whitespace ? "" : spec.whitespace_pattern)};
+  }
+  if (spec.kind == Kind::regex) return {.text = regex_to_ebnf(spec.text)};
+  if (spec.kind == Kind::choice) {
+    if (spec.choices.empty()) refuse("there is nothing to choose from");
+    Rules rules;
+    const int root = rules.add();
+    for (const std::string& choice : spec.choices) {
+      check_text(choice, true);
+      rules.extend(root, {literal(choice)});
+    }
+    return {.text = rules.ebnf(root)};
+  }
+  if (spec.kind == Kind::grammar) {
+    check_text(spec.text, false);
+    return {is_lark(spec.text) ? Source::Syntax::lark : Source::Syntax::ebnf, spec.text, true};
+  }
+  Json tag = parse_json(spec.text);
+  if (tag.contains("structures")) tag = modern_tag(tag);
+  if (!tag.contains("format")) refuse("it needs 'format', or 'structures' and 'triggers'");
+  size_t bytes = 0;
+  rewrite(tag["format"], bytes);
+  tag["type"] = "structural_tag";
+  return {Source::Syntax::structural_tag, tag.dump(), true};
+}
+
+}  // namespace quire::grammar

@@ -1,0 +1,275 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <future>
+
+#include "base/error.h"
+#include "grammar/compiler.h"
+#include "grammar/mask_filler.h"
+#include "grammar/matcher.h"
+#include "text/tokenizer.h"
+
+namespace quire {
+namespace {
+
+using Kind = GrammarSpec::Kind;
+
+// Each byte is the token of its own value. These follow, and then the model's padding.
+enum : int32_t { kEnd = 256, kCall, kThink, kThought, kVocabSize = 300 };
+
+const Tokenizer& tokenizer() {
+  static const Tokenizer instance = [] {
+    std::string vocab, added;
+    for (int byte = 0; byte < 256; ++byte) {
+      const int shifted = byte <= 32 ? 256 + byte : byte == 173 ? 323 : byte >= 127 && byte <= 160 ? 162 + byte : byte;
+      vocab += fmt::format(R"({}"\u{:04x}": {})", byte == 0 ? "" : ",", shifted, byte);
+    }
+    int id = kEnd;
+    for (const char* name : {"</s>", "<call>", "<think>", "</think>"}) {
+      added += fmt::format(R"({}{{"id": {}, "content": "{}", "special": true, "normalized": false}})",
+                           id == kEnd ? "" : ",", id, name);
+      ++id;
+    }
+    std::string folder = std::filesystem::temp_directory_path() / "quire-grammar-XXXXXX";
+    QUIRE_CHECK(mkdtemp(folder.data()) != nullptr);
+    std::ofstream(folder + "/tokenizer.json")
+        << R"({"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false}, "decoder": {"type": "ByteLevel"},)"
+        << R"("added_tokens": [)" << added << R"(], "model": {"type": "BPE", "merges": [], "vocab": {)" << vocab
+        << "}}}";
+    Tokenizer made(folder);
+    std::filesystem::remove_all(folder);
+    return made;
+  }();
+  return instance;
+}
+
+std::shared_ptr<const Grammar> compile(const GrammarSpec& spec) {
+  static const GrammarCompiler compiler(tokenizer(), kVocabSize, {kEnd});
+  return compiler.compile(spec);
+}
+
+GrammarSpec schema(std::string text) { return {Kind::json_schema, std::move(text)}; }
+
+std::vector<int32_t> allowed(GrammarMatcher& matcher) {
+  std::vector<uint32_t> bits(mask_words(kVocabSize) + 1, ~0U);
+  EXPECT_TRUE(matcher.fill(bits));
+  std::vector<int32_t> tokens;
+  for (int32_t token = 0; token < std::ssize(bits) * 32; ++token) {
+    if ((bits[token / 32] >> (token % 32) & 1) != 0) tokens.push_back(token);
+  }
+  return tokens;
+}
+
+// Also checks that each mask agrees with `accept`.
+bool matches(const GrammarSpec& spec, const std::string& text) {
+  GrammarMatcher matcher(compile(spec));
+  for (const int32_t token : tokenizer().encode(text + "</s>", false)) {
+    const bool in_mask = std::ranges::binary_search(allowed(matcher), token);
+    EXPECT_EQ(matcher.accept(token), in_mask) << text;
+    if (!in_mask) return false;
+  }
+  return matcher.finished();
+}
+
+void expect_language(const GrammarSpec& spec, const std::vector<std::string>& in, const std::vector<std::string>& out) {
+  for (const std::string& text : in) EXPECT_TRUE(matches(spec, text)) << spec.text << " refused " << text;
+  for (const std::string& text : out) EXPECT_FALSE(matches(spec, text)) << spec.text << " allowed " << text;
+}
+
+void expect_refusal(const GrammarSpec& spec, std::string_view reason) {
+  try {
+    compile(spec);
+    ADD_FAILURE() << "compiled: " << spec.text.substr(0, 200);
+  } catch (const RequestError& error) {
+    EXPECT_NE(std::string_view(error.what()).find(reason), std::string_view::npos) << error.what();
+  }
+}
+
+std::string repeated(std::string_view text, int count) {
+  std::string out;
+  while (count-- > 0) out += text;
+  return out;
+}
+
+// `count` lines of `form`, in which {0} is the line's number and {1} the next.
+std::string chain(std::string_view form, int count) {
+  std::string out;
+  for (int i = 0; i < count; ++i) out += fmt::format(fmt::runtime(form), i, i + 1);
+  return out;
+}
+
+TEST(Grammar, J1RefusesWithTheReason) {
+  expect_refusal(schema(R"({"type": "text"})"), "unknown type \"text\"");
+  expect_refusal(schema(R"({"properties": {"name": "string"}})"), "#/properties/name");
+  expect_refusal(schema(R"({"type": "string", "pattern": "(a"})"), "unclosed '('");
+  expect_refusal(schema(R"({"$ref": "#"})"), "leads back to itself");
+  expect_refusal(schema(R"({"not": {"$ref": "#"}})"), "leads back to itself");
+  expect_refusal(schema(R"({"$ref": "other.json"})"), "JSON pointer");
+  expect_refusal(schema(R"({"properties": {"a": {"$ref": "#"}}, "required": ["a"]})"), "no value satisfies");
+  expect_refusal(schema(R"({"items": {"type": "string"}, "uniqueItems": true})"), "uniqueItems");
+  expect_refusal(schema(R"({"type": "string", "not": {"pattern": "a"}})"), "'pattern' cannot be enforced");
+  expect_refusal(schema("{"), "not JSON");
+  expect_refusal({Kind::regex, "a(?=b)"}, "lookahead");
+  expect_refusal({Kind::regex, "a^b"}, "only at the ends");
+  expect_refusal({Kind::choice}, "nothing to choose");
+  expect_refusal({Kind::grammar, "root ::= missing"}, "missing");
+  expect_refusal({Kind::grammar, "root ::= \"a\" root"}, "never end");
+  expect_refusal({Kind::grammar, "start: /(?=a)b/"}, "refused");
+  expect_refusal({Kind::structural_tag, R"({"format": {"type": "poem"}})"}, "poem");
+  expect_refusal({Kind::structural_tag, R"({"structures": [{}], "triggers": []})"}, "'begin'");
+  expect_refusal({.whitespace_pattern = "x*"}, "whitespace_pattern");
+}
+
+TEST(Grammar, J1HugeAndDeepInputIsRefused) {
+  expect_refusal(schema(repeated(" ", 1 << 20) + "{}"), "larger than");
+  expect_refusal(schema(repeated(R"({"items":)", 50'000)), "nested");
+  expect_refusal(schema(R"({"minItems": 1e18})"), "minItems");
+  expect_refusal(schema(R"({"$ref": "#/d/0", "d": [)" + chain(R"({{"$ref": "#/d/{1}"}},)", 20'000) + "{}]}"), "nested");
+  expect_refusal(schema(R"({"allOf": [)" + repeated(R"({"anyOf": [{}, {}]},)", 60) + "{}]}"), "combine");
+  expect_refusal(schema(R"({"type": "integer", "multipleOf": 999999937})"), "too complex");
+  expect_refusal({Kind::regex, repeated("(", 100'000)}, "nested");
+  expect_refusal({Kind::regex, "a{99999999999999999999}"}, "out of range");
+  expect_refusal({Kind::grammar, "root ::= " + repeated("(", 100'000)}, "refused");
+  expect_refusal({Kind::grammar, "start: " + repeated("(", 100'000)}, "refused");
+  expect_refusal({Kind::grammar, "start: /" + repeated("(", 100'000) + "a" + repeated(")", 100'000) + "/"}, "refused");
+}
+
+TEST(Grammar, HugeCountsCostLittle) {
+  expect_language(schema(R"({"type": "array", "minItems": 2000000000})"), {}, {"[1,2]"});
+  expect_language(schema(R"({"type": "array", "maxItems": 2000000000})"), {"[1,2]"}, {});
+  expect_language(schema(R"({"type": "string", "maxLength": 2000000000})"), {R"("a\nb")"}, {});
+  expect_language(schema(R"({"type": "string", "minLength": 2000000000})"), {}, {R"("ab")"});
+  expect_language({Kind::regex, "((a{1,99999}){99999}){99999}"}, {}, {"aa"});
+  expect_language({Kind::grammar, "root ::= r0\n" + chain("r{0} ::= \"a\" r{1} | \"\"\n", 20'000) + "r20000 ::= \"b\""},
+                  {"aaa"}, {"b"});
+}
+
+TEST(Grammar, J2WhitespaceAndNumbersEnd) {
+  expect_language({Kind::json_object}, {"{}", R"({"a":[1, 2.5e-3]})", "{\n    \"a\": null\n}"},
+                  {"[]", "{" + repeated(" ", 40) + "\"a\":1}", "{\n" + repeated("\t", 40) + "\"a\":1}", "{} "});
+  expect_language(schema("{}"), {"9223372036854775807", "-0.5"}, {repeated("1", 20), "0." + repeated("1", 20), "01"});
+  expect_language({.disable_any_whitespace = true}, {R"({"a":1})"}, {R"({"a": 1})"});
+  expect_language({.whitespace_pattern = " *"}, {R"({  "a":  1})"},
+                  {"{\n\"a\":1}", "{" + repeated(" ", 65) + "\"a\":1}"});
+}
+
+TEST(Grammar, J2StringsHoldEscapesAndNoRawControls) {
+  expect_language(schema(R"({"type": "string", "minLength": 2, "maxLength": 3})"),
+                  {R"("a\tb")", R"("\"\\")", R"("é日\u00e9")", R"("\ud83d\ude00ab")"},
+                  {"\"a\tb\"", R"("\n")", R"("ab\nc")", R"("\ud83dab")"});
+  expect_language(schema(R"({"type": "string", "maxLength": 4000})"),
+                  {'"' + repeated("a", 4000) + '"', '"' + repeated("line\\n", 20) + '"'},
+                  {'"' + repeated("a", 4001) + '"', '"' + repeated("a", 4000) + "\\n\""});
+  expect_language(schema(R"({"type": "string", "pattern": "^é.\\s$"})"), {R"("é\"\t")"}, {"\"éa\t\"", R"("é" ")"});
+}
+
+TEST(Grammar, SchemasAllowWhatTheyShould) {
+  expect_language(schema(R"({"type": "number", "minimum": -0.1, "exclusiveMaximum": 20, "multipleOf": 0.05})"),
+                  {"-0.1", "-0.10", "0", "19.95", "7"}, {"-0.15", "20", "0.07", "1.", "07"});
+  expect_language(schema(R"({"type": "string", "pattern": "^id-", "maxLength": 5})"), {R"("id-")", R"("id-xy")"},
+                  {R"("id-xyz")", R"("xid-")"});
+  expect_language(schema(R"({"type": "string", "format": "date"})"), {R"("2024-02-29")"}, {R"("2023-02-29")"});
+  expect_language(schema(R"({"properties": {"a": {"type": "null"}, "b": {}}, "additionalProperties": true})"),
+                  {"{}", R"({"b":1})", R"({"a":null,"ab":1,"c":2})"}, {R"({"a":1})", R"({"b":1,"a":1})"});
+  expect_language(schema(R"({"oneOf": [{"enum": [1, 2]}, {"enum": [2, 3]}]})"), {"1", "3"}, {"2"});
+
+  // A branch that cannot be finished is never begun.
+  GrammarMatcher matcher(compile(schema(R"({"anyOf": [{"type": "null"}, {"items": false, "minItems": 1}]})")));
+  EXPECT_EQ(allowed(matcher), std::vector<int32_t>{'n'});
+}
+
+TEST(Grammar, OtherKinds) {
+  expect_language({Kind::regex, R"(^\d{2,3}(-[^\W_])?$|x\.)"}, {"12", "123-a", "x."}, {"1", "12-_", "xy"});
+  expect_language({.kind = Kind::choice, .choices = {"a\"\\\n", "", "é"}}, {"a\"\\\n", "", "é"}, {"a"});
+  expect_language({Kind::grammar, "root ::= \"(\" root \")\" | \"x\""}, {"((x))"}, {"(x"});
+  expect_language({Kind::grammar, "// no ::= here\nstart: WORD (\",\" WORD)*\nWORD: /[a-z]+/"}, {"a,bc"}, {"a,"});
+}
+
+TEST(Grammar, SpecialTokensAreTextOnlyWhereNamed) {
+  expect_language(schema(R"({"type": "string", "description": "<call>"})"), {R"("<cal>")"}, {R"("<call>")"});
+  const std::string arguments = R"({"properties": {"n": {"type": "integer", "minimum": 0, "multipleOf": 3}}})";
+  const std::string old_form = R"({"triggers": ["<call>"], "structures": [{"begin": "<call>", "end": ";", "schema": )";
+  const std::string new_form = R"({"type": "structural_tag", "format": {"type": "triggered_tags",
+    "triggers": ["<call>"], "tags": [{"begin": "<call>", "end": ";", "content": {"type": "json_schema", "json_schema": )";
+  for (const std::string& text : {old_form + arguments + "}]}", new_form + arguments + "}}]}}"}) {
+    expect_language({Kind::structural_tag, text}, {"hi", R"(so <call>{"n": 6}; bye)"},
+                    {R"(<call>{"n": 7};)", "<think>"});
+  }
+  expect_language({Kind::structural_tag, R"({"format": {"type": "token", "token": 257}})"}, {"<call>"}, {"<think>"});
+  expect_language({Kind::structural_tag, R"({"format": {"type": "json_schema", "style": "qwen_xml", "json_schema":
+                     {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}}})"},
+                  {"<parameter=n>1</parameter>"}, {"<parameter=n>x</parameter>"});
+}
+
+TEST(GrammarMatcher, StopTokensComeOnlyWhenComplete) {
+  GrammarMatcher matcher(compile({Kind::regex, "[ab]bc?"}), {.stop_tokens = {'b', kCall}});
+  EXPECT_EQ(allowed(matcher), std::vector<int32_t>{'a'});
+  EXPECT_FALSE(matcher.accept(kEnd) || matcher.accept('b') || matcher.accept(kVocabSize));
+  ASSERT_TRUE(matcher.accept('a'));
+  EXPECT_EQ(allowed(matcher), std::vector<int32_t>{'b'});
+  ASSERT_TRUE(matcher.accept('b'));
+  EXPECT_EQ(allowed(matcher), (std::vector<int32_t>{'b', 'c', kEnd, kCall}));
+  EXPECT_FALSE(matcher.finished());
+  ASSERT_TRUE(matcher.accept(kCall));
+  EXPECT_TRUE(matcher.finished());
+  EXPECT_EQ(allowed(matcher), (std::vector<int32_t>{'b', kEnd, kCall}));
+}
+
+TEST(GrammarMatcher, StartsAfterReasoning) {
+  GrammarMatcher matcher(compile({Kind::regex, "a"}), {.start_after = {'x', 'x', 'y'}});
+  std::vector<uint32_t> bits(mask_words(kVocabSize));
+  for (const char token : std::string_view("xyxxxy")) {
+    EXPECT_FALSE(matcher.fill(bits));
+    ASSERT_TRUE(matcher.accept(token));
+  }
+  EXPECT_EQ(allowed(matcher), std::vector<int32_t>{'a'});
+}
+
+TEST(GrammarMatcher, ReasoningMayBeOptional) {
+  const auto after = [](std::initializer_list<int32_t> tokens) {
+    GrammarMatcher matcher(compile({Kind::regex, "<a|bc"}),
+                           {.start_after = {kThought}, .optional_opener = {'<', kThink}});
+    for (const int32_t token : tokens) EXPECT_TRUE(matcher.accept(token));
+    return allowed(matcher);
+  };
+  EXPECT_EQ(after({}), (std::vector<int32_t>{'<', 'b'}));
+  EXPECT_EQ(after({'b'}), std::vector<int32_t>{'c'});
+  EXPECT_EQ(after({'<'}), (std::vector<int32_t>{'a', kThink}));
+  EXPECT_EQ(after({'<', kThink, 'z', kThought}), (std::vector<int32_t>{'<', 'b'}));
+  EXPECT_EQ(after({'<', kThink, kThought, '<'}), std::vector<int32_t>{'a'});
+}
+
+TEST(GrammarCompiler, SharesWorkAndBoundsItsCache) {
+  constexpr size_t kLimit = 100'000;
+  const GrammarCompiler compiler(tokenizer(), kVocabSize, {kEnd}, kLimit);
+  const GrammarSpec spec{Kind::regex, "first"};
+  std::vector<std::future<std::shared_ptr<const Grammar>>> results(4);
+  for (auto& result : results) result = std::async(std::launch::async, [&] { return compiler.compile(spec); });
+  const auto first = compiler.compile(spec);
+  for (auto& result : results) EXPECT_EQ(result.get(), first);
+
+  for (int i = 0; i < 200; ++i) {
+    compiler.compile({Kind::regex, fmt::format("[a-z]+{}", i)});
+    EXPECT_LE(compiler.cached_bytes(), kLimit);
+  }
+  EXPECT_GT(compiler.cached_bytes(), kLimit / 2);
+  EXPECT_NE(compiler.compile(spec), first);
+}
+
+TEST(MaskFiller, FillsEachJobAndKeepsFailuresApart) {
+  const GrammarCompiler narrow(tokenizer(), 'b', {});  // a model with no token for "z"
+  GrammarMatcher stuck(narrow.compile({Kind::regex, "z"}));
+  GrammarMatcher free(compile({Kind::regex, "a"}), {.start_after = {kThought}});
+  GrammarMatcher bound(compile({Kind::regex, "!"}));
+  std::vector<std::vector<uint32_t>> rows(3, std::vector<uint32_t>(mask_words(kVocabSize)));
+  std::vector<MaskJob> jobs{{&stuck, rows[0]}, {&free, rows[1]}, {&bound, rows[2]}};
+  MaskFiller(3).fill(jobs);
+  EXPECT_NE(jobs[0].error, "");
+  EXPECT_TRUE(!jobs[1].needed && jobs[1].error.empty() && rows[1][0] == ~0U);
+  EXPECT_TRUE(jobs[2].needed && rows[2][0] == 0 && rows[2][1] == 2);
+}
+
+}  // namespace
+}  // namespace quire
