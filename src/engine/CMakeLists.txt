@@ -1,1 +1,1 @@
-quire_module(engine USES step scheduler)
+quire_module(engine USES step scheduler grammar)

@@ -10,7 +10,7 @@ namespace quire {
 namespace {
 
 // Whatever else changes a block's contents, or who may share it, gets a tag of its own here.
-enum class Field : uint32_t { parent, tokens };
+enum class Field : uint32_t { parent, tokens, salt };
 
 }  // namespace
 
@@ -46,6 +46,14 @@ KeyChain::KeyChain() : digest_(std::make_unique<Digest>()) {
 }
 
 KeyChain::~KeyChain() = default;
+
+BlockKey KeyChain::salted_root(std::string_view salt) {
+  if (salt.empty()) return root_;
+  digest_->start();
+  digest_->add(Field::parent, std::as_bytes(std::span(root_)));
+  digest_->add(Field::salt, std::as_bytes(std::span(salt)));
+  return digest_->finish();
+}
 
 BlockKey KeyChain::next(const BlockKey& parent, std::span<const Token> tokens) {
   digest_->start();

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string_view>
 
 #include "step/request.h"
 
@@ -20,6 +21,9 @@ class KeyChain {
 
   // The parent of every first block. It is random, so that a client cannot aim its keys at one bucket of the index.
   const BlockKey& root() const { return root_; }
+
+  // Takes its place for requests with a cache salt. An empty salt is none.
+  BlockKey salted_root(std::string_view salt);
 
   BlockKey next(const BlockKey& parent, std::span<const Token> tokens);
 

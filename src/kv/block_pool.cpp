@@ -67,6 +67,10 @@ void BlockPool::forget(BlockId block) {
   drop_key(block);
 }
 
+void BlockPool::forget_idle() {
+  while (oldest_ != kNoBlock) evict(oldest_);
+}
+
 BlockId BlockPool::find(const BlockKey& key) const {
   BlockId block = buckets_[bucket(key)];
   while (block != kNoBlock && blocks_[block].key != key) block = blocks_[block].same_bucket;
@@ -78,9 +82,7 @@ void BlockPool::enter_index(BlockId block) {
   Block& entry = blocks_[block];
   if (const BlockId other = find(entry.key); other != kNoBlock) {
     if (blocks_[other].references > 0) return;
-    leave_idle(other);
-    drop_key(other);
-    empty_.push(other);
+    evict(other);
   }
   entry.same_bucket = std::exchange(buckets_[bucket(entry.key)], block);
   entry.keyed = Keyed::indexed;
@@ -92,6 +94,12 @@ void BlockPool::drop_key(BlockId block) {
   BlockId* link = &buckets_[bucket(entry.key)];
   while (*link != block) link = &blocks_[*link].same_bucket;
   *link = entry.same_bucket;
+}
+
+void BlockPool::evict(BlockId block) {
+  leave_idle(block);
+  drop_key(block);
+  empty_.push(block);
 }
 
 void BlockPool::enter_idle(BlockId block) {

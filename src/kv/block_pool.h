@@ -38,6 +38,9 @@ class BlockPool {
   // Takes a held block's key away, because its contents cannot be trusted.
   void forget(BlockId block);
 
+  // Empties every idle block.
+  void forget_idle();
+
   // kNoBlock on a miss.
   BlockId find(const BlockKey& key) const;
 
@@ -56,6 +59,7 @@ class BlockPool {
   size_t bucket(const BlockKey& key) const { return key[0] & (buckets_.size() - 1); }
   void enter_index(BlockId block);
   void drop_key(BlockId block);
+  void evict(BlockId block);
   void enter_idle(BlockId block);
   void leave_idle(BlockId block);
 

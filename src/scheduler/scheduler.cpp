@@ -1,6 +1,7 @@
 #include "scheduler/scheduler.h"
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 
 #include "base/error.h"
@@ -21,14 +22,43 @@ int block_tokens_of(const Capacity& capacity) {
 // Whether it will need more room than `slots`. Its last token is never run.
 bool outgrows(const Sequence& sequence, int slots) { return sequence.limit - 1 > slots; }
 
+uint64_t filter_bit(Token token) { return uint64_t{1} << (static_cast<uint32_t>(token) % 64); }
+
+// Why the output ends with its newest token, if it does. Called once for each token.
+FinishReason finish_of(Sequence& sequence, Token token) {
+  if ((sequence.stop_filter & filter_bit(token)) != 0 && std::ranges::binary_search(sequence.stop_tokens, token)) {
+    return FinishReason::stop;
+  }
+  if (sequence.length == sequence.limit) return FinishReason::length;
+  if (sequence.repetition) {
+    const auto output = std::span(sequence.tokens).first(sequence.length).subspan(sequence.prompt_length);
+    if (sequence.repetition->repeats(output) && std::ssize(output) >= sequence.sampling.rules.min_tokens) {
+      return FinishReason::repetition;
+    }
+  }
+  return FinishReason::none;
+}
+
+TokenEvent error_event(const Sequence& sequence, std::string reason) {
+  TokenEvent event{.request = sequence.id,
+                   .finish = FinishReason::error,
+                   .cached_tokens = sequence.cached_tokens,
+                   .error = std::move(reason)};
+  if (sequence.length == sequence.prompt_length) event.scheduled = sequence.scheduled;
+  return event;
+}
+
 }  // namespace
 
 // A plan in the making.
 struct Scheduler::Draft {
   StepPlan plan;
-  std::vector<Handle> sequences;  // of plan.work
-  int budget = 0;                 // tokens left
-  int growing = 0;                // running sequences that will need another block
+  std::vector<Handle> sequences;    // of plan.work
+  std::vector<Handle> constrained;  // those of them that sample under a grammar
+  std::chrono::steady_clock::time_point now;
+  Handle next;      // the running sequence to visit next
+  int budget = 0;   // tokens left
+  int growing = 0;  // running sequences that will need another block
   bool short_of_blocks = false;
   int due_back = 0;  // once short: blocks that leaving sequences will return, less those already waited for
 };
@@ -44,11 +74,17 @@ Scheduler::Scheduler(Capacity capacity, SchedulerConfig config)
 void Scheduler::add(Request request) {
   Sequence sequence;
   sequence.id = request.id;
-  sequence.arrival = arrivals_++;
-  sequence.sampling = request.sampling;
+  sequence.rank = {config_.policy == SchedulingPolicy::priority ? request.priority : 0, arrivals_++};
+  sequence.constrained = request.grammar != nullptr;
   sequence.limit = length_limit(request, capacity_);
-  sequence.length = sequence.promised = static_cast<int>(request.prompt.size());
-  sequence.reads_cache = config_.prefix_caching && request.logits != Logits::all;
+  sequence.prompt_length = sequence.length = sequence.promised = static_cast<int>(request.prompt.size());
+  sequence.reads_cache =
+      config_.prefix_caching && request.logits != Logits::all && request.sampling.prompt_logprobs < 0;
+  if (config_.prefix_caching) sequence.root = chain_.salted_root(request.cache_salt);
+  if (request.repetition.max_size > 0) {
+    sequence.repetition = std::make_unique<RepetitionWatch>(request.repetition, sequence.limit - sequence.length);
+  }
+  sequence.sampling = std::move(request.sampling);
   switch (request.logits) {
     case Logits::none: sequence.next_logits = std::numeric_limits<int>::max(); break;
     case Logits::outputs: sequence.next_logits = sequence.length - 1; break;
@@ -59,7 +95,10 @@ void Scheduler::add(Request request) {
   sequence.tokens.insert(sequence.tokens.end(), request.forced.begin(), request.forced.begin() + forced);
   sequence.stop_tokens = std::move(request.stop_tokens);
   std::sort(sequence.stop_tokens.begin(), sequence.stop_tokens.end());
-  open_.emplace(request.id, waiting_.insert(waiting_.end(), std::move(sequence)));
+  for (const Token token : sequence.stop_tokens) sequence.stop_filter |= filter_bit(token);
+  const auto added = waiting_.insert(waiting_.end(), std::move(sequence));
+  line_.emplace_hint(line_.end(), added->rank, added);
+  open_.emplace(request.id, added);
 }
 
 void Scheduler::cancel(RequestId id) {
@@ -68,6 +107,7 @@ void Scheduler::cancel(RequestId id) {
   const Handle sequence = found->second;
   if (sequence->stage == Stage::waiting) {
     open_.erase(found);
+    line_.erase(sequence->rank);
     waiting_.erase(sequence);
     return;
   }
@@ -75,36 +115,54 @@ void Scheduler::cancel(RequestId id) {
   if (sequence->steps == 0) settle(sequence);
 }
 
-std::vector<RequestId> Scheduler::open_requests() const {
-  std::vector<RequestId> ids;
-  ids.reserve(open_.size());
-  for (const auto& entry : open_) ids.push_back(entry.first);
-  return ids;
+TokenEvent Scheduler::abort(RequestId id, std::string reason) {
+  const auto found = open_.find(id);
+  QUIRE_CHECK(found != open_.end());
+  TokenEvent event = error_event(*found->second, std::move(reason));
+  cancel(id);
+  return event;
 }
 
-std::optional<StepPlan> Scheduler::plan() {
-  Draft draft{.budget = capacity_.step_tokens};
+bool Scheduler::reset_prefix_cache(bool reset_running) {
+  QUIRE_CHECK(steps_.empty());
+  if (!running_.empty() && !reset_running) return false;
+  while (!running_.empty()) preempt(running_.begin());
+  pool_.forget_idle();
+  return true;
+}
+
+std::optional<StepPlan> Scheduler::plan(std::chrono::steady_clock::time_point now) {
+  Draft draft{.now = now, .budget = capacity_.step_tokens};
   draft.plan.work.reserve(running_.size());
   draft.sequences.reserve(running_.size());
   plan_running(draft);
   // A newcomer must not take the blocks that others wait for, nor pass a preempted sequence.
   bool admitting = !draft.short_of_blocks && preempted_ == 0;
-  while (admitting && !waiting_.empty()) admitting = admit(waiting_.begin(), draft);
+  while (admitting && !line_.empty()) admitting = admit(line_.begin()->second, draft);
   if (draft.sequences.empty()) return std::nullopt;
   steps_.push_back(std::move(draft.sequences));
+  constrained_ = std::move(draft.constrained);
   return std::move(draft.plan);
 }
 
+std::vector<ConstrainedRow> Scheduler::constrained_rows() const {
+  std::vector<ConstrainedRow> rows;
+  for (const auto& sequence : constrained_) {
+    if (sequence->open) rows.push_back({sequence->id, sequence->row});
+  }
+  return rows;
+}
+
+bool Scheduler::masks_await_tokens() const {
+  return std::ranges::any_of(
+      constrained_, [](Handle sequence) { return sequence->open && sequence->promised > sequence->length + 1; });
+}
+
 void Scheduler::plan_running(Draft& draft) {
-  auto sequence = running_.begin();
-  while (sequence != running_.end() && draft.budget > 0) {
-    if (sequence->promised <= sequence->slots || grow(sequence, draft)) {
-      add_work(sequence++, draft);
-    } else if (sequence->stage == Stage::running) {
-      ++sequence;
-    } else {
-      return;  // victims go from the back, so it was the last
-    }
+  draft.next = running_.begin();
+  while (draft.next != running_.end() && draft.budget > 0) {
+    const auto sequence = draft.next++;
+    if (sequence->promised <= sequence->slots || grow(sequence, draft)) add_work(sequence, draft);
   }
 }
 
@@ -119,18 +177,21 @@ bool Scheduler::grow(Handle sequence, Draft& draft) {
       --draft.due_back;
       return false;
     }
-    const auto victim = std::prev(running_.end());
-    ++counts_.preemptions;
-    withdraw(victim, Stage::preempted);
-    if (victim->steps == 0) {
-      settle(victim);
-    } else {
-      draft.due_back += blocks_due_back(*victim);
-    }
+    // A victim that has work in this draft keeps it, and leaves as it would from a step in flight.
+    const auto victim = next_victim();
+    if (victim == draft.next) ++draft.next;
+    preempt(victim);
+    if (victim->stage == Stage::preempted) draft.due_back += blocks_due_back(*victim);
     if (sequence->stage != Stage::running) return false;
   }
   grant(*sequence, pool_.allocate(), draft);
   return true;
+}
+
+Scheduler::Handle Scheduler::next_victim() {
+  // Without priorities, the order of admission is that of arrival.
+  if (config_.policy == SchedulingPolicy::fcfs) return std::prev(running_.end());
+  return std::ranges::max_element(running_, {}, &Sequence::rank);
 }
 
 int Scheduler::blocks_due_back(const Sequence& sequence) const {
@@ -156,6 +217,7 @@ bool Scheduler::admit(Handle sequence, Draft& draft) {
   if (!fits()) return false;
 
   needs = {};
+  line_.erase(sequence->rank);
   running_.splice(running_.end(), waiting_, sequence);
   sequence->stage = Stage::running;
   sequence->row = free_rows_.back();
@@ -165,8 +227,11 @@ bool Scheduler::admit(Handle sequence, Draft& draft) {
     sequence->cached_tokens = cached;
     counts_.prompt_tokens += sequence->length;
     counts_.cached_tokens += cached;
+    if (sequence->reads_cache) counts_.prefix_queries += sequence->length;
+    sequence->scheduled = draft.now;
   }
-  draft.plan.admitted.push_back({sequence->row, sequence->tokens, cached, sequence->sampling});
+  draft.plan.admitted.push_back({sequence->row, sequence->tokens, cached, sequence->sampling, sequence->prompt_length});
+  if (sequence->sampling.rules.min_tokens > 0) draft.plan.admitted.back().stop_tokens = sequence->stop_tokens;
   for (const BlockId block : hits) {
     pool_.share(block);
     grant(*sequence, block, draft);
@@ -187,8 +252,16 @@ void Scheduler::add_work(Handle sequence, Draft& draft) {
   const int end = start + std::min(sequence->promised - start, draft.budget);
   const bool sample = end == sequence->promised;
   const int logits = std::max(0, end - std::max(start, sequence->next_logits));
-  draft.plan.work.push_back(
-      {.row = sequence->row, .tokens = end - start, .length_bound = end, .sample = sample, .logits = logits});
+  // The first event takes the prompt's scores with it, so a sequence that resumes after that needs none.
+  const bool scoring = sequence->length == sequence->prompt_length && sequence->sampling.prompt_logprobs >= 0;
+  const int scores = scoring ? std::max(0, std::min(end, sequence->prompt_length - 1) - start) : 0;
+  draft.plan.work.push_back({.row = sequence->row,
+                             .tokens = end - start,
+                             .length_bound = end,
+                             .sample = sample,
+                             .logits = logits,
+                             .scores = scores});
+  if (sample && sequence->constrained) draft.constrained.push_back(sequence);
   draft.sequences.push_back(sequence);
   draft.budget -= end - start;
   if (outgrows(*sequence, sequence->slots)) ++draft.growing;
@@ -207,7 +280,7 @@ const BlockKey& Scheduler::key(Sequence& sequence, int index) {
   std::vector<BlockKey>& keys = sequence.keys;
   while (std::ssize(keys) <= index) {
     const auto tokens = std::span(sequence.tokens).subspan(keys.size() * block_tokens_, block_tokens_);
-    keys.push_back(chain_.next(keys.empty() ? chain_.root() : keys.back(), tokens));
+    keys.push_back(chain_.next(keys.empty() ? sequence.root : keys.back(), tokens));
   }
   return keys[index];
 }
@@ -239,6 +312,7 @@ std::vector<TokenEvent> Scheduler::commit(StepResult result) {
   QUIRE_CHECK(!steps_.empty() && result.rows.size() == steps_.front().size());
   const std::vector<Handle> sequences = std::move(steps_.front());
   steps_.pop_front();
+  if (steps_.empty()) constrained_.clear();
   // Before anything changes, so that a bad result loses no request's last event.
   for (size_t i = 0; i < sequences.size(); ++i) QUIRE_CHECK(result.rows[i].row == sequences[i]->row);
 
@@ -259,10 +333,9 @@ std::vector<TokenEvent> Scheduler::commit(StepResult result) {
 
 void Scheduler::deliver(Handle sequence, RowResult& result, std::vector<TokenEvent>& events) {
   if (result.failed) {
-    events.push_back({.request = sequence->id,
-                      .finish = FinishReason::error,
-                      .cached_tokens = sequence->cached_tokens,
-                      .error = "The model's logits for this request held a NaN or an infinity."});
+    events.push_back(error_event(*sequence,
+                                 "The model's logits for this request held a NaN or an infinity, or its sampling "
+                                 "parameters ruled out every token."));
     close(sequence);
     return;
   }
@@ -271,6 +344,7 @@ void Scheduler::deliver(Handle sequence, RowResult& result, std::vector<TokenEve
   } else {
     sequence->logits.insert(sequence->logits.end(), result.logits.begin(), result.logits.end());
   }
+  std::ranges::move(result.scores, std::back_inserter(sequence->scores));
   for (size_t i = 0; i < result.tokens.size() && sequence->open; ++i) {
     const Token token = result.tokens[i];
     if (sequence->length++ == std::ssize(sequence->tokens)) sequence->tokens.push_back(token);
@@ -282,14 +356,20 @@ void Scheduler::deliver(Handle sequence, RowResult& result, std::vector<TokenEve
     event.cached_tokens = sequence->cached_tokens;
     event.logits.swap(sequence->logits);
     if (i < result.logprobs.size()) event.logprobs = std::move(result.logprobs[i]);
-    if (std::binary_search(sequence->stop_tokens.begin(), sequence->stop_tokens.end(), token)) {
-      event.finish = FinishReason::stop;
-    } else if (sequence->length == sequence->limit) {
-      event.finish = FinishReason::length;
+    if (sequence->length == sequence->prompt_length + 1) {
+      event.prompt_logprobs.swap(sequence->scores);
+      event.scheduled = sequence->scheduled;
     }
+    event.finish = finish_of(*sequence, token);
     if (event.finish != FinishReason::none) close(sequence);
   }
   publish(*sequence);
+}
+
+void Scheduler::preempt(Handle sequence) {
+  ++counts_.preemptions;
+  withdraw(sequence, Stage::preempted);
+  if (sequence->steps == 0) settle(sequence);
 }
 
 // Ends an admitted sequence for its client. Results that still come for it are dropped.
@@ -322,9 +402,9 @@ void Scheduler::settle(Handle sequence) {
   sequence->stage = Stage::waiting;
   sequence->blocks.clear();
   sequence->slots = sequence->planned = 0;
-  const auto later = std::find_if(waiting_.begin(), waiting_.end(),
-                                  [&](const Sequence& other) { return other.arrival > sequence->arrival; });
-  waiting_.splice(later, leaving_, sequence);
+  sequence->scores.clear();  // a prompt that was half scored starts again
+  waiting_.splice(waiting_.end(), leaving_, sequence);
+  line_.emplace(sequence->rank, sequence);
 }
 
 }  // namespace quire

@@ -1,13 +1,17 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <deque>
 #include <list>
+#include <map>
 #include <optional>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "kv/block_pool.h"
+#include "scheduler/policy.h"
 #include "scheduler/sequence.h"
 #include "step/executor.h"
 
@@ -16,14 +20,21 @@ namespace quire {
 struct SchedulerConfig {
   bool prefix_caching = true;
   bool chunked_prefill = true;
+  SchedulingPolicy policy = SchedulingPolicy::fcfs;
 };
 
 struct SchedulerCounts {
   int64_t steps = 0;  // committed
   int64_t preemptions = 0;
-  int64_t prompt_tokens = 0;  // this and the next count a request once, at its first admission
+  int64_t prompt_tokens = 0;  // this and the next two count a request once, at its first admission
   int64_t cached_tokens = 0;
+  int64_t prefix_queries = 0;  // the prompt tokens of requests that may read the prefix cache
   int64_t output_tokens = 0;
+};
+
+struct ConstrainedRow {
+  RequestId request = 0;
+  Row row = 0;
 };
 
 // Decides who runs how many tokens in each step; docs/scheduling.md has the policy. It has no thread, clock or device:
@@ -32,14 +43,27 @@ class Scheduler {
  public:
   Scheduler(Capacity capacity, SchedulerConfig config);
 
-  // `request` must have passed `check_request`.
+  // `request` must have passed `check_request`. Of its grammar, only whether it has one matters here.
   void add(Request request);
 
   // The request gets no further event. An unknown or finished id is ignored.
   void cancel(RequestId id);
 
-  // Nothing if no sequence can run until a request arrives or a step in flight is committed.
-  std::optional<StepPlan> plan();
+  // Ends an open request that has been admitted, and gives its last event.
+  TokenEvent abort(RequestId id, std::string reason);
+
+  // With no step in flight. False, with nothing changed, if sequences are running and must not be preempted.
+  bool reset_prefix_cache(bool reset_running);
+
+  // Nothing if no sequence can run until a request arrives or a step in flight is committed. `now` only becomes the
+  // TokenEvent::scheduled of the requests that leave the queue.
+  std::optional<StepPlan> plan(std::chrono::steady_clock::time_point now = {});
+
+  // The open requests with a grammar that sample in the newest step in flight.
+  std::vector<ConstrainedRow> constrained_rows() const;
+
+  // Whether one of those has a token in an older step in flight, which its mask depends on.
+  bool masks_await_tokens() const;
 
   // Takes the result of the oldest step in flight.
   std::vector<TokenEvent> commit(StepResult result);
@@ -50,9 +74,6 @@ class Scheduler {
   int used_blocks() const { return pool_.held(); }
   const SchedulerCounts& counts() const { return counts_; }
 
-  // The requests that are owed a last event.
-  std::vector<RequestId> open_requests() const;
-
  private:
   using Queue = std::list<Sequence>;
   using Handle = Queue::iterator;  // stays valid as a sequence moves between queues
@@ -60,6 +81,7 @@ class Scheduler {
 
   void plan_running(Draft& draft);
   bool grow(Handle sequence, Draft& draft);
+  Handle next_victim();
   bool admit(Handle sequence, Draft& draft);
   void add_work(Handle sequence, Draft& draft);
   void grant(Sequence& sequence, BlockId block, Draft& draft);
@@ -70,6 +92,7 @@ class Scheduler {
   void publish(Sequence& sequence);
 
   void deliver(Handle sequence, RowResult& result, std::vector<TokenEvent>& events);
+  void preempt(Handle sequence);
   void close(Handle sequence);
   void withdraw(Handle sequence, Sequence::Stage stage);
   void settle(Handle sequence);
@@ -81,11 +104,13 @@ class Scheduler {
   KeyChain chain_;
   std::vector<Row> free_rows_;
 
-  Queue waiting_;  // by arrival
-  Queue running_;  // by arrival, so only the last can be in the middle of its prompt
-  Queue leaving_;  // preempted or ending, and named by a step in flight
+  Queue waiting_;                          // in no order
+  std::map<Sequence::Rank, Handle> line_;  // of `waiting_`
+  Queue running_;                          // by admission, so only the last can be in the middle of its prompt
+  Queue leaving_;                          // preempted or ending, and named by a step in flight
   std::unordered_multimap<RequestId, Handle> open_;
   std::deque<std::vector<Handle>> steps_;  // in flight, oldest first: the sequence of each Work
+  std::vector<Handle> constrained_;        // see `constrained_rows`; closed ones too
   int preempted_ = 0;                      // of `leaving_`
   int64_t arrivals_ = 0;
   SchedulerCounts counts_;

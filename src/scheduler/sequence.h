@@ -1,9 +1,13 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <memory>
+#include <utility>
 #include <vector>
 
 #include "kv/block_key.h"
+#include "scheduler/repetition.h"
 #include "step/plan.h"
 
 namespace quire {
@@ -24,9 +28,13 @@ struct Sequence {
     int tokens = 1;
   };
 
+  // Priority, then arrival. The lowest is admitted first and preempted last.
+  using Rank = std::pair<int, int64_t>;
+
   Stage stage = Stage::waiting;
-  bool open = true;     // has had no last event, and was not cancelled
-  bool failed = false;  // its blocks may hold NaN
+  bool open = true;          // has had no last event, and was not cancelled
+  bool failed = false;       // its blocks may hold NaN
+  bool constrained = false;  // its draws need a grammar's mask
   Row row = 0;
   int steps = 0;          // in flight that name it
   int planned = 0;        // tokens that have keys and values once those steps have run
@@ -37,18 +45,24 @@ struct Sequence {
   int published = 0;      // tokens in the blocks that it found in the prefix index or gave to it
   int next_logits = 0;    // the first position whose logits are wanted and not yet planned
   int cached_tokens = 0;  // that the prefix cache served at its first admission
+  int prompt_length = 0;
   RequestId id = 0;
-  std::vector<Token> tokens;       // all that the host knows: more than `length` while forced ones remain
-  std::vector<Token> stop_tokens;  // sorted
-  std::vector<float> logits;       // rows that wait for the next event
+  uint64_t stop_filter = 0;  // bit t % 64 for each stop token t, so that most tokens need no search
+  std::unique_ptr<RepetitionWatch> repetition;
+  std::vector<Token> tokens;  // all that the host knows: more than `length` while forced ones remain
+  std::vector<float> logits;  // rows that wait for the next event
 
+  std::vector<Token> stop_tokens;  // sorted
+  std::vector<Logprobs> scores;    // of the prompt so far, until the first event
   std::vector<BlockId> blocks;
+  BlockKey root{};             // the parent of its first block
   std::vector<BlockKey> keys;  // of the first full blocks of `tokens`, made when first needed
   SamplingParams sampling;
   Needs needs;
   bool reads_cache = false;
   bool resumed = false;
-  int64_t arrival = 0;
+  Rank rank;
+  std::chrono::steady_clock::time_point scheduled;  // of its first admission
 };
 
 }  // namespace quire

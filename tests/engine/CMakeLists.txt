@@ -1,1 +1,1 @@
-quire_test(engine SOURCES ../support/scripted_executor.cpp USES engine)
+quire_test(engine SOURCES ../support/scripted_executor.cpp ../support/fake_matcher.cpp USES engine)

@@ -4,11 +4,13 @@
 
 #include <atomic>
 #include <cmath>
+#include <future>
 #include <map>
 #include <mutex>
 #include <thread>
 
 #include "base/error.h"
+#include "support/fake_matcher.h"
 #include "support/scripted_executor.h"
 
 namespace quire {
@@ -39,6 +41,20 @@ std::vector<Token> output_alone(const Request& request) {
   return {history.end() - request.max_tokens, history.end()};
 }
 
+Request constrained(RequestId id, const Grammar& grammar) {
+  return {.id = id,
+          .prompt = {1},
+          .max_tokens = 9,
+          .grammar = std::make_shared<GrammarMatcher>(std::make_shared<Grammar>(grammar))};
+}
+
+Request with_rules(LogitRules rules) { return {.prompt = {1}, .sampling = {.rules = std::move(rules)}}; }
+
+// Hangs in every step, until it is released.
+ScriptedExecutor::Script hanging() {
+  return {.hangs = [](const StepPlan&) { return true; }};
+}
+
 struct Reply {
   std::vector<Token> tokens;
   FinishReason finish = FinishReason::none;
@@ -51,9 +67,9 @@ class Client {
   std::map<RequestId, Reply> replies_;
 
  public:
-  explicit Client(Capacity capacity, ScriptedExecutor::Script script = {})
+  explicit Client(Capacity capacity, ScriptedExecutor::Script script = {}, EngineConfig config = {})
       : executor(std::move(capacity), std::move(script)),
-        engine(executor, {},
+        engine(executor, config,
                {.events = [this](const std::vector<TokenEvent>& events) { take(events); },
                 .fault = [this](const std::string&) { ++faults; }}) {}
 
@@ -65,6 +81,12 @@ class Client {
   Reply await(RequestId id) {
     EXPECT_TRUE(eventually([&] { return so_far(id).finish != FinishReason::none; })) << id;
     return so_far(id);
+  }
+
+  bool reset(bool running) {
+    const auto answer = std::make_shared<std::promise<bool>>();
+    engine.reset_prefix_cache(running, [answer](bool success) { answer->set_value(success); });
+    return answer->get_future().get();
   }
 
   bool drains() {
@@ -111,6 +133,9 @@ TEST_P(EngineAtDepth, KeepsTheDeviceFedAndHandsOverEachTokenBeforeTheNextWait) {
   EXPECT_EQ(stats.steps, 4);
   EXPECT_EQ(stats.prompt_tokens, 3);
   EXPECT_EQ(stats.output_tokens, 4);
+  EXPECT_EQ(stats.prefix_queries, 3);
+  EXPECT_EQ(stats.step_tokens.sum, 6);
+  EXPECT_EQ(stats.step_tokens.counts, (decltype(StepHistogram::counts){3, 1}));
   EXPECT_EQ(stats.running + stats.waiting + stats.used_blocks, 0);
 }
 
@@ -206,6 +231,121 @@ TEST_P(EngineAtDepth, S5ThreadsSubmitAndCancelUnderMemoryPressure) {
   EXPECT_GT(client.engine.stats().preemptions, 0);
 }
 
+TEST_P(EngineAtDepth, AMaskIsFilledAfterTheLastTokenAndWhileTheNextPassRuns) {
+  std::string calls;
+  Client client(with_depth(GetParam()),
+                {.on_forward = [&](const StepPlan&) { calls += 'F'; }, .on_wait = [&] { calls += 'w'; }});
+  client.engine.submit({constrained(1, {.length = 3, .on_fill = [&] { calls += 'm'; }})});
+  const Reply reply = client.await(1);
+  EXPECT_EQ(reply.finish, FinishReason::stop);
+  EXPECT_EQ(reply.tokens.size(), 3U);
+  ASSERT_TRUE(client.drains());
+  EXPECT_EQ(calls, GetParam() == 1 ? "FmwFmwFmw" : "FmFwmFwmFww");
+}
+
+TEST_P(EngineAtDepth, AMatcherThatThrowsOrRejectsFailsItsRequestAlone) {
+  Client client(with_depth(GetParam()));
+  const Request plain{.id = 4, .prompt = {1}, .max_tokens = 9};
+  client.engine.submit(
+      {constrained(1, {.throws_at = 2}), constrained(2, {.rejects_at = 4}), constrained(3, {}), plain});
+  EXPECT_EQ(client.await(1).error, "Structured output failed: a dead end");
+  EXPECT_EQ(client.await(1).tokens.size(), 2U);
+  EXPECT_NE(client.await(2).error.find("does not allow token"), std::string::npos);
+  EXPECT_EQ(client.await(2).tokens.size(), 4U);
+  EXPECT_EQ(client.await(3).finish, FinishReason::length);
+  EXPECT_EQ(client.await(4).tokens, output_alone(plain));
+  EXPECT_TRUE(client.drains());
+  EXPECT_TRUE(client.engine.healthy());
+}
+
+TEST_P(EngineAtDepth, AResetEmptiesThePrefixCacheAndChangesNoOutput) {
+  Client client(with_depth(GetParam()));
+  std::vector<bool> answers;
+  client.on_event = [&](const TokenEvent& event) {
+    if (event.request != 1 || !client.so_far(1).tokens.empty()) return;
+    for (const bool running : {false, true}) {
+      client.engine.reset_prefix_cache(running, [&](bool success) { answers.push_back(success); });
+    }
+  };
+  Request request{.id = 1, .prompt = std::vector<Token>(9), .max_tokens = 9};
+  client.engine.submit({request});
+  EXPECT_EQ(client.await(1).tokens, output_alone(request));
+  EXPECT_EQ(answers, (std::vector{false, true}));
+  EXPECT_EQ(client.engine.stats().preemptions, 1);
+  for (const bool reset : {false, true}) {
+    EXPECT_TRUE(!reset || client.reset(false));
+    ++request.id;
+    client.engine.submit({request});
+    client.await(request.id);
+    EXPECT_EQ(client.engine.stats().cached_tokens, 8);
+  }
+}
+
+TEST_P(EngineAtDepth, H3AHangFailsEveryRequestWhileTheStepIsStillStuck) {
+  Client client(with_depth(GetParam()), hanging(), {.step_timeout = 300ms});
+  std::this_thread::sleep_for(400ms);
+  EXPECT_TRUE(client.engine.healthy()) << "an idle engine has not hung";
+  client.engine.submit({{.id = 1, .prompt = {1}, .max_tokens = 9}});
+  EXPECT_NE(client.await(1).error.find("hung for more than 0.3 s"), std::string::npos);
+  EXPECT_FALSE(client.engine.healthy());
+  EXPECT_FALSE(client.reset(true));
+  client.executor.release();
+  client.engine.submit({{.id = 2, .prompt = {1}}});
+  EXPECT_EQ(client.await(2).finish, FinishReason::error);
+  EXPECT_EQ(client.faults, 1);
+  EXPECT_TRUE(client.drains());
+}
+
+TEST(Engine, H3ALongRequestOfShortStepsIsNoHang) {
+  Client client(with_depth(2), {.duration = [](const StepPlan&) { return 10ms; }}, {.step_timeout = 1s});
+  client.engine.submit({{.id = 1, .prompt = {1}, .max_tokens = 120}});
+  EXPECT_EQ(client.await(1).finish, FinishReason::length);
+}
+
+TEST(EngineDeathTest, H3TheProcessExitsThoughTheStepNeverEnds) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto hang = [] {
+    Client client(with_depth(2), hanging(), {.step_timeout = 300ms});
+    client.engine.submit({{.id = 1, .prompt = {1}}});
+    client.await(1);
+  };
+  EXPECT_EXIT(hang(), testing::ExitedWithCode(1), "still hangs");
+}
+
+TEST(Engine, TheQueueCountsRunningRequestsAndRefusesAWholeBatch) {
+  Client client(with_depth(2), hanging(), {.max_num_queued_reqs = 3});
+  client.engine.submit({{1, {1}}, {2, {2}}});
+  EXPECT_TRUE(eventually([&] { return client.engine.stats().running == 2; }));
+  EXPECT_THROW(client.engine.submit({{3, {3}}, {4, {4}}}), Overloaded);
+  client.engine.submit({{5, {5}}});
+  EXPECT_EQ(client.engine.stats().waiting, 1);
+  EXPECT_THROW(client.engine.check_room(1), Overloaded);
+  EXPECT_TRUE(client.engine.healthy());
+  client.engine.cancel(5);
+  client.executor.release();
+  EXPECT_TRUE(client.drains());
+  client.engine.submit({{6, {6}}, {7, {7}}, {8, {8}}});
+  client.await(8);
+  EXPECT_TRUE(client.so_far(3).tokens.empty());
+}
+
+TEST(Engine, APromptIsQueuedTokensUntilItsFirstOutput) {
+  Client client(with_depth(2), hanging(), {.max_num_queued_tokens = 10});
+  const auto start = std::chrono::steady_clock::now();
+  client.on_event = [&](const TokenEvent& event) {
+    if (event.request != 1 || !client.so_far(1).tokens.empty()) return;
+    EXPECT_LE(client.engine.stats().queued_tokens, 4);
+    EXPECT_TRUE(event.scheduled >= start && event.scheduled <= std::chrono::steady_clock::now());
+  };
+  client.engine.submit({{.id = 1, .prompt = std::vector<Token>(9), .max_tokens = 50}});
+  client.engine.submit({{.id = 2, .prompt = std::vector<Token>(4)}});
+  EXPECT_EQ(client.engine.stats().queued_tokens, 13);
+  EXPECT_THROW(client.engine.submit({{3, {3}}}), Overloaded);
+  client.executor.release();
+  EXPECT_TRUE(client.drains());
+  EXPECT_EQ(client.engine.stats().queued_tokens, 0);
+}
+
 TEST(Engine, H1ABadRequestIsRefusedByNameWithItsWholeBatch) {
   Client client(with_depth(2));
   const std::vector<std::pair<std::string, Request>> cases{
@@ -225,7 +365,35 @@ TEST(Engine, H1ABadRequestIsRefusedByNameWithItsWholeBatch) {
       {"min_p", {.prompt = {1}, .sampling = {.min_p = 1.5}}},
       {"min_p", {.prompt = {1}, .sampling = {.min_p = NAN}}},
       {"logprobs", {.prompt = {1}, .sampling = {.logprobs = 21}}},
-      {"logprobs", {.prompt = {1}, .sampling = {.logprobs = -2}}}};
+      {"logprobs", {.prompt = {1}, .sampling = {.logprobs = -2}}},
+      {"prompt_logprobs", {.prompt = {1}, .sampling = {.prompt_logprobs = 21}}},
+      {"logprob_token_ids", {.prompt = {1}, .sampling = {.logprob_tokens = {1}}}},
+      {"logprob_token_ids", {.prompt = {1}, .sampling = {.logprobs = 0, .logprob_tokens = {100}}}},
+      {"logprob_token_ids", {.prompt = {1}, .sampling = {.logprobs = 0, .logprob_tokens = std::vector<Token>(257)}}},
+      {"allowed_token_ids", with_rules({.allowed = {100}})},
+      {"allowed_token_ids", with_rules({.allowed = std::vector<Token>(1025)})},
+      {"logit_bias", with_rules({.bias = {{9999999, 1}}})},
+      {"logit_bias", with_rules({.bias = {{1, NAN}}})},
+      {"logit_bias", with_rules({.bias = {{1, 1}, {2, 1}, {1, 2}}})},
+      {"min_tokens", with_rules({.min_tokens = -1})},
+      {"min_tokens", with_rules({.min_tokens = 2})},
+      {"stop_token_ids",
+       {.prompt = {1}, .sampling = {.rules = {.min_tokens = 1}}, .stop_tokens = std::vector<Token>(257)}},
+      {"repetition_penalty", with_rules({.repetition_penalty = 0})},
+      {"repetition_penalty", with_rules({.repetition_penalty = INFINITY})},
+      {"frequency_penalty", with_rules({.frequency_penalty = NAN})},
+      {"presence_penalty", with_rules({.presence_penalty = -2.5})},
+      {"bad_words", with_rules({.bad_words = {{1}, {}}})},
+      {"bad_words", with_rules({.bad_words = {{1, -1}}})},
+      {"bad_words", with_rules({.bad_words = std::vector(257, std::vector<Token>(1))})},
+      {"bad_words", with_rules({.bad_words = std::vector(2, std::vector<Token>(2049))})},
+      {"thinking_token_budget", with_rules({.thinking = ThinkingBudget{-1, {1}, {2}}})},
+      {"thinking_token_budget", with_rules({.thinking = ThinkingBudget{1, {1}, {}}})},
+      {"thinking_token_budget", with_rules({.thinking = ThinkingBudget{1, {100}, {2}}})},
+      {"thinking_token_budget", with_rules({.thinking = ThinkingBudget{1, std::vector<Token>(65), {2}}})},
+      {"repetition_detection", {.prompt = {1}, .repetition = {.max_size = 2, .count = 0}}},
+      {"repetition_detection", {.prompt = {1}, .repetition = {.min_size = 3, .max_size = 2, .count = 2}}},
+      {"repetition_detection", {.prompt = {1}, .repetition = {.max_size = -1}}}};
   for (const auto& [param, request] : cases) {
     try {
       client.engine.submit({{.id = 1, .prompt = {1}}, request});

@@ -48,6 +48,15 @@ TEST(KeyChain, AKeyDependsOnEveryTokenAndOnTheParent) {
   EXPECT_NE(chain.root(), KeyChain().root());
 }
 
+TEST(KeyChain, S1ASaltIsAFieldOfItsOwn) {
+  KeyChain chain;
+  EXPECT_EQ(chain.salted_root(""), chain.root());
+  EXPECT_EQ(chain.salted_root("a"), chain.salted_root("a"));
+  const std::set keys{chain.root(), chain.salted_root("a"), chain.salted_root({"a\0", 2}), chain.salted_root("aaaa"),
+                      chain.next(chain.root(), std::vector<Token>{0x61616161})};
+  EXPECT_EQ(keys.size(), 5U);
+}
+
 TEST(BlockPool, GivesEmptyThenUntouchedThenIdleBlocks) {
   BlockPool pool(6);
   const Blocks cached = hold(pool, 1, 0);

@@ -128,11 +128,8 @@ TEST_P(Scheduling, S3TheNewestIsPreemptedOnceAndResumesWithItsOwnHistory) {
     rig.finish();
     EXPECT_EQ(rig.scheduler.counts().preemptions, 1);
     EXPECT_EQ(rig.scheduler.counts().prompt_tokens, 8);
-    std::vector<Token> admitted;
-    for (const StepPlan& plan : rig.plans) {
-      for (const RowInit& init : plan.admitted) admitted.push_back(init.tokens[0]);
-    }
-    EXPECT_EQ(admitted, (std::vector<Token>{0, 10, 10}));
+    EXPECT_EQ(rig.admitted(), (std::vector<Token>{0, 10, 10}));
+    EXPECT_EQ(rig.events[2].front().scheduled, Rig::time_of(0));
   }
 }
 
@@ -188,6 +185,88 @@ TEST_P(Scheduling, F7AFailedRowFailsAloneAndLeavesNothingInTheIndex) {
   EXPECT_EQ(rig.cached(3), 0);
 }
 
+TEST_P(Scheduling, S1OnlyRequestsWithOneSaltShareAPrefix) {
+  Rig rig(sized(64, 64));
+  RequestId id = 0;
+  for (const auto& [salt, cached] : {std::pair{"", 0}, {"a", 0}, {"b", 0}, {"a", 8}, {"", 8}}) {
+    rig.add({.id = ++id, .prompt = counting(9), .cache_salt = salt});
+    rig.finish();
+    EXPECT_EQ(rig.cached(id), cached) << id;
+  }
+}
+
+TEST_P(Scheduling, L2APromptIsScoredWholeThoughCachedChunkedOrPreempted) {
+  Rig rig(sized(12, 2));
+  for (const RequestId id : {1, 2, 3}) {
+    rig.add({.id = id, .prompt = counting(33), .sampling = {.prompt_logprobs = id == 3 ? -1 : 2}});
+    rig.finish();
+    EXPECT_EQ(rig.events[id].at(0).prompt_logprobs.size(), id == 3 ? 0U : 32U);
+  }
+  EXPECT_EQ(rig.cached(3), 32);
+  EXPECT_EQ(rig.scheduler.counts().prefix_queries, 33);
+
+  rig.add({.id = 4, .prompt = counting(2, 50), .max_tokens = 30});
+  rig.add({.id = 5, .prompt = counting(36, 10), .sampling = {.prompt_logprobs = 0}, .max_tokens = 2});
+  while (rig.scheduler.counts().preemptions == 0) ASSERT_TRUE(rig.step());
+  EXPECT_TRUE(rig.events[5].empty());
+  rig.finish();
+  EXPECT_EQ(rig.events[5].at(0).prompt_logprobs.size(), 35U);
+}
+
+TEST_P(Scheduling, PriorityOrdersTheQueueUnderItsPolicyAlone) {
+  Capacity capacity = sized(64, 8);
+  capacity.rows = 1;
+  for (const SchedulingPolicy policy : {SchedulingPolicy::fcfs, SchedulingPolicy::priority}) {
+    Rig rig(capacity, {.policy = policy});
+    Token token = 0;
+    for (const int priority : {INT_MAX, 0, INT_MIN, 0}) {
+      rig.add({.id = static_cast<RequestId>(token), .prompt = {token}, .priority = priority});
+      ++token;
+    }
+    rig.finish();
+    EXPECT_EQ(rig.admitted(), policy == SchedulingPolicy::fcfs ? counting(4) : (std::vector<Token>{2, 1, 3, 0}));
+    EXPECT_EQ(rig.events[rig.admitted()[1]].front().scheduled, Rig::time_of(1));
+  }
+}
+
+TEST_P(Scheduling, TheLeastUrgentIsPreemptedThoughItCameFirst) {
+  Rig rig(sized(12, 6), {.policy = SchedulingPolicy::priority});
+  rig.add({.id = 1, .prompt = counting(2), .max_tokens = 40, .priority = 5});
+  rig.step();
+  rig.add({.id = 2, .prompt = counting(4, 10), .max_tokens = 40, .priority = 1});
+  rig.finish();
+  EXPECT_EQ(rig.admitted(), (std::vector<Token>{0, 10, 0}));
+}
+
+TEST_P(Scheduling, RepetitionCountsTheOutputAloneAndWaitsForMinTokens) {
+  Rig rig(sized(64, 8));
+  Request request{.prompt = {1, 2, 1, 2}, .max_tokens = 20, .forced = {1, 2, 1, 2, 1, 2, 1, 2, 1, 2}};
+  request.repetition = {.max_size = INT_MAX, .count = 3};
+  for (const auto& [min_tokens, outputs] : {std::pair{0, 6}, {9, 9}}) {
+    ++request.id;
+    request.sampling.rules.min_tokens = min_tokens;
+    rig.add(request);
+    rig.finish();
+    EXPECT_EQ(std::ssize(rig.events[request.id]), outputs);
+    EXPECT_EQ(rig.events[request.id].back().finish, FinishReason::repetition);
+  }
+}
+
+TEST_P(Scheduling, AResetNeedsNoRunningRequestOrPreemptsThem) {
+  Rig rig(sized(64, 64));
+  rig.add({.id = 1, .prompt = counting(9), .max_tokens = 20});
+  rig.step();
+  EXPECT_FALSE(rig.reset(false));
+  EXPECT_TRUE(rig.reset(true));
+  rig.step();
+  EXPECT_EQ(rig.shapes(), (Shapes{{9}, {10}}));
+  rig.finish();
+  EXPECT_TRUE(rig.reset(false));
+  rig.add({.id = 2, .prompt = counting(9)});
+  rig.finish();
+  EXPECT_EQ(rig.cached(2), 0);
+}
+
 class RandomTraffic {
  public:
   explicit RandomTraffic(int seed) : random_(seed) {}
@@ -212,7 +291,19 @@ class RandomTraffic {
     if (one_in(3)) request.stop_tokens = {between(0, vocab - 1)};
     if (one_in(4)) request.forced.assign(between(1, 12), between(0, vocab - 1));
     if (one_in(3)) request.logits = one_in(2) ? Logits::all : Logits::outputs;
+    if (one_in(5)) request.sampling.prompt_logprobs = between(0, 2);
+    if (one_in(4)) request.sampling.rules.min_tokens = between(0, request.max_tokens);
+    if (one_in(4)) request.repetition = {.min_size = between(1, 2), .max_size = between(2, 5), .count = between(2, 3)};
+    if (one_in(6)) request.cache_salt = "salt";
+    request.priority = between(-1, 2);
     return request;
+  }
+
+  Grammar grammar() {
+    return {.free = one_in(3) ? between(1, 12) : 0,
+            .length = between(1, 60),
+            .throws_at = one_in(6) ? between(0, 10) : -1,
+            .rejects_at = one_in(6) ? between(0, 10) : -1};
   }
 
  private:
@@ -222,6 +313,7 @@ class RandomTraffic {
 
 TEST(Scheduler, S3S5RandomArrivalsCancelsFailuresAndMemoryPressure) {
   SchedulerCounts total;
+  std::map<FinishReason, int> finishes;
   for (int seed = 0; seed < 600 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomTraffic random(seed);
@@ -234,14 +326,22 @@ TEST(Scheduler, S3S5RandomArrivalsCancelsFailuresAndMemoryPressure) {
                             .vocab_size = 8,
                             .max_logprobs = 2,
                             .groups = {{.layers = 1, .block_tokens = block_tokens}}};
-    const SchedulerConfig config{.prefix_caching = !random.one_in(5), .chunked_prefill = !random.one_in(4)};
+    const SchedulerConfig config{.prefix_caching = !random.one_in(5),
+                                 .chunked_prefill = !random.one_in(4),
+                                 .policy = random.one_in(2) ? SchedulingPolicy::priority : SchedulingPolicy::fcfs};
     const int longest = std::min({capacity.model_len - 1, capacity.blocks * block_tokens,
                                   config.chunked_prefill ? INT_MAX : capacity.step_tokens});
     Rig rig(capacity, config, {.fails = [](const ScriptedExecutor::Context& row) {
               return row.sampling.seed == 0 && row.history.size() > 12;
             }});
     for (int id = 0; id < 40; ++id) {
-      rig.add(random.request(id, longest, capacity.vocab_size));
+      const Request request = random.request(id, longest, capacity.vocab_size);
+      if (random.one_in(4)) {
+        rig.add(request, random.grammar());
+      } else {
+        rig.add(request);
+      }
+      if (random.one_in(40)) rig.reset(random.one_in(2));
       for (int steps = random.between(0, 8); steps > 0; --steps) {
         if (random.one_in(15)) rig.cancel(random.between(std::max(0, id - 12), id));
         ASSERT_TRUE(rig.step() || rig.scheduler.waiting() + rig.scheduler.running() == 0);
@@ -250,6 +350,10 @@ TEST(Scheduler, S3S5RandomArrivalsCancelsFailuresAndMemoryPressure) {
     rig.finish();
     total.preemptions += rig.scheduler.counts().preemptions;
     total.cached_tokens += rig.scheduler.counts().cached_tokens;
+    for (const auto& [id, events] : rig.events) ++finishes[events.empty() ? FinishReason::none : events.back().finish];
+  }
+  for (const auto finish : {FinishReason::stop, FinishReason::length, FinishReason::error, FinishReason::repetition}) {
+    EXPECT_GT(finishes[finish], 300);
   }
   EXPECT_GT(total.preemptions, 1000);
   EXPECT_GT(total.cached_tokens, 10000);

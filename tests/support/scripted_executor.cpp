@@ -61,6 +61,14 @@ std::vector<float> ScriptedExecutor::logits_after(std::span<const Token> history
   return logits;
 }
 
+Logprobs ScriptedExecutor::score_of(std::span<const Token> tokens, int count, int vocab_size) {
+  const uint64_t hash = hash_of(tokens);
+  Logprobs score = logprobs_around(tokens.back(), count, vocab_size);
+  score.logprob = -static_cast<float>(hash >> 52) / 512;
+  score.rank = 1 + static_cast<int>(hash % 4);
+  return score;
+}
+
 ScriptedExecutor::ScriptedExecutor(Capacity capacity, Script script)
     : capacity_(std::move(capacity)),
       script_(std::move(script)),
@@ -83,14 +91,25 @@ void ScriptedExecutor::forward(const StepPlan& plan) {
   }
   require(tokens <= capacity_.step_tokens, "a plan is over the token budget");
   unsampled_ = plan.work;
+  hangs_ = script_.hangs && script_.hangs(plan);
   if (script_.duration) busy_until_ = std::max(busy_until_, std::chrono::steady_clock::now()) + script_.duration(plan);
 }
 
 void ScriptedExecutor::sample(const TokenMasks& masks) {
-  QUIRE_CHECK(masks.rows.empty());
   require(!unsampled_.empty(), "sample came without forward");
-  Step step{.end = busy_until_};
-  for (const Work& work : std::exchange(unsampled_, {})) step.result.rows.push_back(finish(work));
+  const size_t words = (static_cast<size_t>(capacity_.vocab_size) + 31) / 32;
+  require(masks.bits.size() == masks.rows.size() * words, "the masks have the wrong size");
+  Step step{.end = busy_until_, .hangs = hangs_};
+  size_t masked = 0;
+  for (const Work& work : std::exchange(unsampled_, {})) {
+    std::span<const uint32_t> mask;
+    if (const auto found = std::ranges::find(masks.rows, work.row); found != masks.rows.end() && work.sample) {
+      mask = std::span(masks.bits).subspan((found - masks.rows.begin()) * words, words);
+      ++masked;
+    }
+    step.result.rows.push_back(finish(work, mask));
+  }
+  require(masked == masks.rows.size(), "a mask is doubled, or is for a row that does not sample");
   steps_.push_back(std::move(step));
 }
 
@@ -100,6 +119,7 @@ StepResult ScriptedExecutor::wait() {
   Step step = std::move(steps_.front());
   steps_.pop_front();
   std::this_thread::sleep_until(step.end);
+  if (step.hangs) released_.wait(false);
   ++awaited_;
   for (const RowResult& result : step.result.rows) {
     if (!result.failed) continue;
@@ -107,6 +127,11 @@ StepResult ScriptedExecutor::wait() {
     for (const TableEntry& entry : rows_[result.row].table) blocks_[entry.block].suspect = true;
   }
   return std::move(step.result);
+}
+
+void ScriptedExecutor::release() {
+  released_ = true;
+  released_.notify_all();
 }
 
 ScriptedExecutor::RowState& ScriptedExecutor::row_at(Row row) {
@@ -120,12 +145,17 @@ void ScriptedExecutor::admit(const RowInit& init) {
   require(row.last_use <= awaited_, "a row was given away while a step names it");
   require(given <= capacity_.model_len, "a row is longer than the model");
   require(init.cached >= 0 && init.cached < given && init.cached % block_tokens_ == 0, "a cached count is wrong");
-  require(init.sampling.logprobs <= capacity_.max_logprobs, "a row asks for too many logprobs");
+  require(std::max(init.sampling.logprobs, init.sampling.prompt_logprobs) <= capacity_.max_logprobs,
+          "a row asks for too many logprobs");
+  require(init.prompt_length >= 0 && init.prompt_length <= given, "a prompt is longer than its row");
+  require(init.stop_tokens.size() <= LogitRules::kMaxStopTokens, "a row has too many stop tokens");
   for (const Token token : init.tokens) require(token >= 0 && token < capacity_.vocab_size, "a token is out of range");
   row = {.admission = ++admissions_,
          .length = init.cached,
          .given = given,
+         .prompt_length = init.prompt_length,
          .tokens = init.tokens,
+         .stop_tokens = init.stop_tokens,
          .sampling = init.sampling};
 }
 
@@ -165,6 +195,9 @@ void ScriptedExecutor::store(const Work& work) {
   require(end + (work.sample ? 1 : 0) <= capacity_.model_len, "work runs past the model's length");
   require(work.length_bound >= end && work.length_bound <= capacity_.model_len, "a length bound is wrong");
   require(work.logits >= 0 && work.logits <= work.tokens, "work asks for logits of tokens that it does not run");
+  require(work.scores >= 0 && work.scores <= work.tokens, "work asks for scores of tokens that it does not run");
+  require(work.scores == 0 || (row.sampling.prompt_logprobs >= 0 && row.length + work.scores < row.prompt_length),
+          "work asks for scores that the row does not want");
   uint64_t history = hash_of(std::span(row.tokens).first(row.length));
   for (; row.length < end; ++row.length) {
     Block& block = block_at(row, row.length);
@@ -186,16 +219,34 @@ std::vector<Token> ScriptedExecutor::read_history(const RowState& row) {
   return tokens;
 }
 
+// kNoToken if the mask allows nothing.
+Token ScriptedExecutor::nearest_allowed(const RowState& row, Token wish, std::span<const uint32_t> mask) const {
+  const bool too_short = row.length - row.prompt_length < row.sampling.rules.min_tokens;
+  if (mask.empty() && !too_short) return wish;
+  Token stop = kNoToken;
+  for (int i = 0; i < capacity_.vocab_size; ++i) {
+    const Token token = (wish + i) % capacity_.vocab_size;
+    if (!mask.empty() && (mask[token / 32] >> (token % 32) & 1U) == 0) continue;
+    if (!too_short || std::ranges::count(row.stop_tokens, token) == 0) return token;
+    if (stop == kNoToken) stop = token;
+  }
+  return stop;
+}
+
 // Runs after every row of the step has stored, as attention does.
-RowResult ScriptedExecutor::finish(const Work& work) {
+RowResult ScriptedExecutor::finish(const Work& work, std::span<const uint32_t> mask) {
   RowState& row = rows_[work.row];
   const std::vector<Token> history = read_history(row);
-  const Context context{history, row.given, row.sampling};
+  const Context context{history, row.given, row.sampling, row.prompt_length};
   RowResult result{.row = work.row};
-  result.failed = (work.sample || work.logits > 0) && script_.fails && script_.fails(context);
+  result.failed = (work.sample || work.logits > 0 || work.scores > 0) && script_.fails && script_.fails(context);
   for (int length = row.length - work.logits + 1; length <= row.length; ++length) {
     const std::vector<float> logits = logits_after(context.history.first(length), capacity_.vocab_size);
     result.logits.insert(result.logits.end(), logits.begin(), logits.end());
+  }
+  for (int i = 0; i < work.scores; ++i) {
+    const auto tokens = std::span(row.tokens).first(row.length - work.tokens + i + 2);
+    result.scores.push_back(score_of(tokens, row.sampling.prompt_logprobs, capacity_.vocab_size));
   }
   if (!work.sample) return result;
 
@@ -205,13 +256,18 @@ RowResult ScriptedExecutor::finish(const Work& work) {
     if (!result.failed) {
       token =
           script_.next_token ? script_.next_token(context) : default_token(history, row.sampling, capacity_.vocab_size);
+      token = nearest_allowed(row, token, mask);
+      result.failed = token == kNoToken;
     }
-    row.tokens.push_back(token);
+    row.tokens.push_back(result.failed ? 0 : token);
   }
   if (result.failed) return result;
   result.tokens.push_back(row.tokens[row.length]);
   if (row.sampling.logprobs >= 0) {
-    result.logprobs.push_back(logprobs_around(result.tokens.back(), row.sampling.logprobs, capacity_.vocab_size));
+    const std::vector<Token>& named = row.sampling.logprob_tokens;
+    const int count = named.empty() ? row.sampling.logprobs : static_cast<int>(named.size());
+    result.logprobs.push_back(logprobs_around(result.tokens.back(), count, capacity_.vocab_size));
+    for (size_t i = 0; i < named.size(); ++i) result.logprobs.back().top[i].token = named[i];
   }
   return result;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <deque>
@@ -21,17 +22,19 @@ class ScriptedExecutor final : public Executor {
   struct Context {
     std::span<const Token> history;  // the prompt and the output so far
     int given = 0;  // tokens that it was admitted with: the prompt's length, unless it was preempted or is forced
-    SamplingParams sampling;
+    const SamplingParams& sampling;
+    int prompt_length = 0;
   };
 
   // Each is optional. They run on the caller's thread, which under an Engine is the engine's. What they throw is a
-  // fault.
+  // fault. If a mask or `min_tokens` rules the scripted token out, the next id that is left takes its place.
   struct Script {
     std::function<Token(const Context&)> next_token;                     // by default `default_token`
     std::function<bool(const Context&)> fails;                           // true: this row's logits hold a NaN
     std::function<std::chrono::microseconds(const StepPlan&)> duration;  // of a step on the device; `wait` sits it out
     std::function<void(const StepPlan&)> on_forward;
     std::function<void()> on_wait;
+    std::function<bool(const StepPlan&)> hangs;  // true: `wait` for this step blocks until `release`
   };
 
   // 8 rows, 64 tokens a step, a length of 512, 256 blocks of 4 tokens, depth 2, 100 token ids and 20 logprobs.
@@ -40,6 +43,8 @@ class ScriptedExecutor final : public Executor {
   // Each is a function of all its arguments and of nothing else.
   static Token default_token(std::span<const Token> history, const SamplingParams& sampling, int vocab_size);
   static std::vector<float> logits_after(std::span<const Token> history, int vocab_size);
+  // Of the last of `tokens`, with `count` likeliest. Its logprob is in (-8, 0], and its rank from 1 to 4.
+  static Logprobs score_of(std::span<const Token> tokens, int count, int vocab_size);
 
   explicit ScriptedExecutor(Capacity capacity = small_capacity(), Script script = {});
 
@@ -47,10 +52,13 @@ class ScriptedExecutor final : public Executor {
   void forward(const StepPlan& plan) override;
   void sample(const TokenMasks& masks) override;
 
-  // The chosen token has rank 1 and logprob -0.5; each next id is less likely by 1.
+  // The chosen token has rank 1 and logprob -0.5; each next id is less likely by 1, and so is each of `logprob_tokens`.
   StepResult wait() override;
 
   int in_flight() const { return static_cast<int>(steps_.size()); }
+
+  // Ends every hang, now and later. For any thread.
+  void release();
 
  private:
   struct Slot {
@@ -76,7 +84,9 @@ class ScriptedExecutor final : public Executor {
     int64_t last_use = 0;
     int length = 0;
     int given = 0;
+    int prompt_length = 0;
     std::vector<Token> tokens;
+    std::vector<Token> stop_tokens;
     std::vector<TableEntry> table;
     SamplingParams sampling;
   };
@@ -84,6 +94,7 @@ class ScriptedExecutor final : public Executor {
   struct Step {
     StepResult result;
     std::chrono::steady_clock::time_point end;
+    bool hangs = false;
   };
 
   RowState& row_at(Row row);
@@ -92,7 +103,8 @@ class ScriptedExecutor final : public Executor {
   Block& block_at(const RowState& row, int position);
   void store(const Work& work);
   std::vector<Token> read_history(const RowState& row);
-  RowResult finish(const Work& work);
+  Token nearest_allowed(const RowState& row, Token wish, std::span<const uint32_t> mask) const;
+  RowResult finish(const Work& work, std::span<const uint32_t> mask);
 
   Capacity capacity_;
   Script script_;
@@ -100,6 +112,8 @@ class ScriptedExecutor final : public Executor {
   std::vector<RowState> rows_;
   std::vector<Block> blocks_;
   std::vector<Work> unsampled_;  // of the last `forward`
+  bool hangs_ = false;           // likewise
+  std::atomic<bool> released_ = false;
   std::deque<Step> steps_;
   std::chrono::steady_clock::time_point busy_until_;
   int64_t admissions_ = 0;
