@@ -16,6 +16,7 @@ namespace quire::parsers {
 // A set of JSON types.
 using Types = uint8_t;
 inline constexpr Types kString = 1, kInteger = 2, kNumber = 4, kBoolean = 8, kNull = 16, kStructure = 32;
+inline constexpr Types kTrimmed = 64;  // a string of a fixed form, around which white space is only layout
 
 struct Tool {
   std::string name;
@@ -26,7 +27,7 @@ struct Tool {
 using Tools = std::map<std::string, Tool, std::less<>>;
 
 // Where a reader reports. Each function also settles the text that was read so far. What is unsettled when the reader
-// stops becomes content.
+// stops becomes content, so a reader must not report in the middle of a character that it holds.
 class CallSink {
  public:
   virtual void call(std::string_view name) = 0;

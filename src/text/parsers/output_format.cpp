@@ -37,13 +37,17 @@ Types type_named(const Json& name) {
 
 Types type_of(const Json& value) {
   if (value.is_number()) return value.is_number_integer() ? kInteger : kNumber;
-  return value.is_string() ? kString : value.is_boolean() ? kBoolean : value.is_null() ? kNull : kStructure;
+  if (value.is_string()) {
+    const auto& choice = value.get_ref<const std::string&>();
+    return !choice.empty() && (is_space(choice.front()) || is_space(choice.back())) ? kString : kTrimmed;
+  }
+  return value.is_boolean() ? kBoolean : value.is_null() ? kNull : kStructure;
 }
 
 // Finds the types that the parameters of one tool may have. No part of the schema is read twice.
 class TypeFinder {
  public:
-  explicit TypeFinder(const Json& root) : root_(root) {
+  TypeFinder(const Json& root, bool constrained) : root_(root), constrained_(constrained) {
     for (const char* section : {"$defs", "definitions"}) {
       for (const auto& [name, schema] : member(root, section).items()) {
         definitions_[fmt::format("#/{}/{}", section, name)] = &schema;
@@ -80,10 +84,16 @@ class TypeFinder {
     if (depth > kMaxDepth) return 0;
     if (const auto [known, is_new] = types_.try_emplace(&schema); !is_new) return known->second;
     Types found = 0;
+    for (const Json& value : member(schema, "enum")) found |= type_of(value);
+    if (schema.contains("const")) found |= type_of(schema["const"]);
+    const Types listed = found;
     for (const Json& name : member(schema, "type")) found |= type_named(name);
+    if ((listed & (kTrimmed | kString)) == kTrimmed) found &= ~kString;
+    // xgrammar lets white space surround these too.
+    if (constrained_ && (found & kString) != 0 && (schema.contains("pattern") || schema.contains("format"))) {
+      found = (found & ~kString) | kTrimmed;
+    }
     if (found == 0) {
-      for (const Json& value : member(schema, "enum")) found |= type_of(value);
-      if (schema.contains("const")) found |= type_of(schema["const"]);
       if (schema.contains("properties") || schema.contains("items")) found |= kStructure;
       for (const Json* branch : branches(schema)) found |= types(*branch, depth + 1);
     }
@@ -92,6 +102,7 @@ class TypeFinder {
   }
 
   const Json& root_;
+  bool constrained_;
   std::unordered_map<std::string, const Json*> definitions_;
   std::unordered_map<const Json*, Types> types_;
   std::unordered_set<const Json*> searched_;
@@ -120,7 +131,7 @@ Tool read_tool(const Json& listed, size_t index, bool follow_schema) {
 
   Tool tool{.name = name.get<std::string>()};
   if (follow_schema || strict == true) tool.schema = schema_text(parameters);
-  TypeFinder(parameters).add_parameters(parameters, tool);
+  TypeFinder(parameters, tool.schema.has_value()).add_parameters(parameters, tool);
   return tool;
 }
 

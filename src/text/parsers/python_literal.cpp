@@ -41,7 +41,7 @@ bool PythonLiteral::between(char byte, std::string& json) {
   if (is_word(byte)) {
     state_ = State::word;
     word_ = byte;
-    return true;
+    return comma_ || scanner_.expects_key() || scanner_.expects_value();
   }
   const bool among_keywords = keywords_ && scanner_.depth() == 1;
   switch (byte) {
@@ -68,8 +68,6 @@ bool PythonLiteral::end_word(std::string& json) {
   state_ = State::between;
   if (!write_comma(json)) return false;
   if (scanner_.expects_key()) return write(quote(word_), json);
-  // Two words in a row would join as one number.
-  if (!scanner_.expects_value()) return false;
   if (word_ == "True" || word_ == "true") return write("true", json);
   if (word_ == "False" || word_ == "false") return write("false", json);
   if (word_ == "None" || word_ == "null") return write("null", json);

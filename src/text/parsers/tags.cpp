@@ -11,8 +11,8 @@ std::string regex(std::string_view pattern) {
   return fmt::format(R"({{"type":"regex","pattern":{}}})", quote(pattern));
 }
 
-std::string tag(std::string_view begin, std::string_view content) {
-  return fmt::format(R"({{"type":"tag","begin":{},"content":{},"end":""}})", quote(begin), content);
+std::string tag(std::string_view begin, std::string_view content, std::string_view end = {}) {
+  return fmt::format(R"({{"type":"tag","begin":{},"content":{},"end":{}}})", quote(begin), content, quote(end));
 }
 
 // At least one.
@@ -67,7 +67,7 @@ std::string json_call(const Allowed& allowed) {
 }
 
 std::string rest_of_json_list(const Allowed& allowed) {
-  return sequence({separated({tag("", json_call(allowed))}, ", ", allowed.several), literal("]")});
+  return tag("", separated({tag("", json_call(allowed))}, ", ", allowed.several), "]");
 }
 
 std::string answer(const CallGrammar& grammar, bool forced, bool several, bool after_reasoning) {

@@ -23,7 +23,7 @@ bool is_in_any_case(std::string_view text, std::string_view word) {
 std::string typed_value(std::string_view text, Types types) {
   const auto allows = [&](Types some) { return (types & some) != 0; };
   // Where a string is allowed too, only the usual spelling of another type is taken as that: 00501 is a postal code.
-  const bool lenient = !allows(kString);
+  const bool lenient = !allows(kString | kTrimmed);
   const std::string_view bare = trimmed(text);
 
   if (allows(kNull) && (is_in_any_case(bare, "null") || (lenient && bare == "None"))) return "null";
@@ -41,7 +41,7 @@ std::string typed_value(std::string_view text, Types types) {
   if (structure) {
     if (const auto json = python_to_json(bare)) return *json;
   }
-  return quote(text);
+  return quote(allows(kTrimmed) && !allows(kString) ? bare : text);
 }
 
 }  // namespace quire::parsers
