@@ -3,98 +3,16 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <map>
-#include <optional>
 #include <set>
 #include <vector>
 
 #include "backend/fixture.h"
+#include "backend/rules_reference.h"
 
 namespace quire::test {
 namespace {
 
-using Tokens = std::vector<int32_t>;
-
-// One row's state and rules.
-struct Case {
-  std::string name;
-  Tokens prompt = {1};
-  Tokens output;
-  std::optional<std::set<int32_t>> mask;  // what it allows
-  Tokens allowed;
-  std::map<int32_t, float> bias;
-  float repetition = 1;
-  float frequency = 0;
-  float presence = 0;
-  std::vector<Tokens> bad_words;
-  int min_tokens = 0;
-  Tokens stops;
-  int budget = -1;
-  Tokens start;
-  Tokens end;
-
-  Tokens history() const {
-    Tokens all = prompt;
-    all.insert(all.end(), output.begin(), output.end());
-    return all;
-  }
-};
-
-// Whether the first `count` of `part` lie in `tokens` from `at` on.
-bool found(const Tokens& tokens, int64_t at, const Tokens& part, int64_t count) {
-  return at >= 0 && at + count <= std::ssize(tokens) &&
-         std::equal(part.begin(), part.begin() + count, tokens.begin() + at);
-}
-
-std::optional<int32_t> forced_token(const Case& c) {
-  if (c.budget < 0) return {};
-  const Tokens history = c.history();
-  int64_t at = std::ssize(history);
-  while (at >= 0 && !found(history, at, c.start, std::ssize(c.start))) --at;
-  if (at < 0) return {};
-  const Tokens thought(history.begin() + at + std::ssize(c.start), history.end());
-  for (int64_t i = 0; i < std::ssize(thought); ++i) {
-    if (found(thought, i, c.end, std::ssize(c.end))) return {};
-  }
-  if (std::ssize(thought) < c.budget) return {};
-  int64_t longest = 0;
-  for (int64_t count = 1; count < std::ssize(c.end); ++count) {
-    if (found(thought, std::ssize(thought) - count, c.end, count)) longest = count;
-  }
-  return c.end[longest];
-}
-
-template <class Kept>
-std::vector<double> only(ConstRow logits, const Kept& kept) {
-  std::vector<double> result(logits.size(), -kInfinity);
-  for (const int32_t token : kept) result[token] = logits[token];
-  return result;
-}
-
-std::vector<double> apply_rules(const std::vector<double>& masked, const Case& c) {
-  std::vector<double> x = c.allowed.empty() ? masked : only(masked, c.allowed);
-  for (const auto& [token, bias] : c.bias) x[token] += bias;
-  const Tokens history = c.history();
-  for (const int32_t token : std::set(history.begin(), history.end())) {
-    x[token] = x[token] > 0 ? x[token] / c.repetition : x[token] * c.repetition;
-  }
-  std::map<int32_t, double> counts;
-  for (const int32_t token : c.output) ++counts[token];
-  for (const auto& [token, count] : counts) x[token] -= c.frequency * count + c.presence;
-  for (const Tokens& word : c.bad_words) {
-    const int64_t others = std::ssize(word) - 1;
-    if (found(c.output, std::ssize(c.output) - others, word, others)) x[word.back()] = -kInfinity;
-  }
-  if (std::ssize(c.output) < c.min_tokens) {
-    std::vector<double> without = x;
-    for (const int32_t token : c.stops) without[token] = -kInfinity;
-    if (std::ranges::max(without) > -kInfinity) x = without;
-  }
-  const std::optional<int32_t> forced = forced_token(c);
-  return forced && (!c.mask || c.mask->contains(*forced)) ? only(masked, Tokens{*forced}) : x;
-}
-
-void pack(const Case& c, RowRules& rules) {
+void pack(const RuleCase& c, RowRules& rules) {
   rules.prompt_length = static_cast<int32_t>(c.prompt.size());
   rules.min_length = rules.prompt_length + c.min_tokens;
   rules.repetition_penalty = c.repetition;
@@ -142,13 +60,13 @@ void expect_row(const std::string& what, ConstRow got, ConstRow want, double all
 }
 
 // Runs the cases as one batch, checks it against the reference, and returns the adjusted logits.
-Matrix expect_adjusted(Backend& backend, int vocabulary, const std::vector<Case>& cases, bool with_rules = true) {
+Matrix expect_adjusted(Backend& backend, int vocabulary, const std::vector<RuleCase>& cases, bool with_rules = true) {
   Device device(backend);
   Random random;
   const int64_t count = std::ssize(cases);
   const int64_t mask_words = ceil_div(vocabulary, 32);
   int64_t max_len = 0;
-  for (const Case& c : cases) max_len = std::max(max_len, std::ssize(c.prompt) + std::ssize(c.output) + 1);
+  for (const RuleCase& c : cases) max_len = std::max(max_len, std::ssize(c.prompt) + std::ssize(c.output) + 1);
   const Tokens rows = random.permutation(static_cast<int>(count) + 1);
   Tokens tokens(rows.size() * max_len, 2);
   Tokens lengths(rows.size());
@@ -184,7 +102,7 @@ Matrix expect_adjusted(Backend& backend, int vocabulary, const std::vector<Case>
   const Matrix masked = device.read(args.logits);
   Matrix adjusted = with_rules ? device.read(args.adjusted) : Matrix();
   for (int64_t i = 0; i < count; ++i) {
-    const Case& c = cases[i];
+    const RuleCase& c = cases[i];
     const std::vector<double> want =
         c.mask ? only(logits[i], *c.mask) : std::vector(logits[i].begin(), logits[i].end());
     const std::string what = fmt::format("'{}' after {} + {} tokens", c.name, c.prompt.size(), c.output.size());
@@ -199,7 +117,7 @@ const std::vector<std::string> kRules = {"mask",     "allowed",   "bias",       
                                          "presence", "bad_words", "min_tokens", "thinking"};
 
 // Half of all tokens come from a few, so that the rules meet on them.
-Case random_case(Random& random, int vocabulary, int length, const std::set<std::string>& rules) {
+RuleCase random_case(Random& random, int vocabulary, int length, const std::set<std::string>& rules) {
   const Tokens few = {0, 1, 2, 3, 31, 32, 33, vocabulary / 2, vocabulary - 2, vocabulary - 1};
   const auto some = [&](int count) {
     Tokens tokens(count);
@@ -207,7 +125,7 @@ Case random_case(Random& random, int vocabulary, int length, const std::set<std:
     return tokens;
   };
   const int most = std::min(vocabulary / 2, 1024);
-  Case c{.name = fmt::to_string(fmt::join(rules, " ")), .prompt = some(1 + random.below(length))};
+  RuleCase c{.name = fmt::to_string(fmt::join(rules, " ")), .prompt = some(1 + random.below(length))};
   c.output = some(length - static_cast<int>(c.prompt.size()));
   if (rules.contains("mask")) {
     const Tokens tokens = some(std::min(vocabulary / 3, 3000));
@@ -241,7 +159,7 @@ Case random_case(Random& random, int vocabulary, int length, const std::set<std:
 
 TEST_P(UntypedOps, RulesAloneAndInPairs) {
   for (const auto& [vocabulary, length] : {std::pair{50, 3}, {64, 40}, {1003, 1500}, {gpu() ? 152064 : 4099, 300}}) {
-    std::vector<Case> cases;
+    std::vector<RuleCase> cases;
     for (size_t i = 0; i < kRules.size(); ++i) {
       cases.push_back(random_case(random_, vocabulary, length, {}));
       for (size_t j = i; j < kRules.size(); ++j) {
@@ -255,7 +173,7 @@ TEST_P(UntypedOps, RulesAloneAndInPairs) {
 TEST_P(UntypedOps, RulesAllTogetherAfterLongHistories) {
   for (const int vocabulary : {50, 152064, AdjustLogitsArgs::kMaxVocabulary}) {
     std::set<std::string> rules(kRules.begin(), kRules.end());
-    std::vector<Case> cases;
+    std::vector<RuleCase> cases;
     for (const char* dropped : {"", "thinking", "allowed", "mask"}) {
       rules.erase(dropped);
       cases.push_back(random_case(random_, vocabulary, 20000, rules));
@@ -266,7 +184,7 @@ TEST_P(UntypedOps, RulesAllTogetherAfterLongHistories) {
 
 TEST_P(UntypedOps, RulesMasksOrRulesWithoutTheOther) {
   for (const int vocabulary : {50, 64, 32001}) {
-    const Case penalized = random_case(random_, vocabulary, 30, {"repetition"});
+    const RuleCase penalized = random_case(random_, vocabulary, 30, {"repetition"});
     expect_adjusted(backend(), vocabulary, {penalized, {.name = "none"}});
     expect_adjusted(backend(), vocabulary,
                     {random_case(random_, vocabulary, 5, {"mask"}),
@@ -281,16 +199,16 @@ TEST_P(UntypedOps, RulesMasksOrRulesWithoutTheOther) {
 TEST_P(UntypedOps, RulesAtTheirEdges) {
   const std::string all = "0123456789";
   const auto thinking = [](const char* name, const Tokens& prompt, const Tokens& output, int budget) {
-    return Case{
+    return RuleCase{
         .name = name, .prompt = prompt, .output = output, .budget = budget, .start = {4, 5}, .end = {6, 6, 7, 8}};
   };
-  const auto with = [](Case c, const auto& change) {
+  const auto with = [](RuleCase c, const auto& change) {
     change(c);
     return c;
   };
   Tokens long_thought(19000, 1);
   long_thought.push_back(6);
-  const std::vector<std::pair<Case, std::string>> table = {
+  const std::vector<std::pair<RuleCase, std::string>> table = {
       {{.name = "one-token bad word, no output", .bad_words = {{0}, {9}}}, "12345678"},
       {{.name = "bad word begun in the prompt", .prompt = {1, 2}, .output = {3}, .bad_words = {{2, 3, 4}}}, all},
       {{.name = "bad word is the whole output", .output = {2, 3}, .bad_words = {{2, 3, 4}, {2, 5}}}, "012356789"},
@@ -319,16 +237,16 @@ TEST_P(UntypedOps, RulesAtTheirEdges) {
       {thinking("long thought, under budget", {1, 4, 5}, long_thought, 19002), all},
       {{.name = "end's prefix inside start", .prompt = {4, 5}, .budget = 0, .start = {4, 5}, .end = {5, 9}}, "5"},
       {with(thinking("end beats the other rules", {4, 5, 6}, {1}, 1),
-            [](Case& c) {
+            [](RuleCase& c) {
               c.allowed = {1};
               c.bad_words = {{6}};
               c.bias = {{6, -100}};
               c.repetition = 2;
             }),
        "6"},
-      {with(thinking("mask beats the end", {4, 5}, {1}, 1), [](Case& c) { c.mask = std::set{1, 2}; }), "12"},
+      {with(thinking("mask beats the end", {4, 5}, {1}, 1), [](RuleCase& c) { c.mask = std::set{1, 2}; }), "12"},
   };
-  std::vector<Case> cases;
+  std::vector<RuleCase> cases;
   cases.reserve(table.size());
   for (const auto& [c, left] : table) cases.push_back(c);
   const Matrix adjusted = expect_adjusted(backend(), 50, cases);

@@ -5,54 +5,20 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
-#include <future>
 #include <map>
-#include <random>
 #include <span>
 
 #include "app/load.h"
 #include "base/error.h"
-#include "base/log.h"
 #include "base/math.h"
 #include "checkpoint/checkpoint.h"
-#include "cuda/cuda_backend.h"
-#include "engine/engine.h"
-#include "runner/tiny_llama.h"
+#include "runner/harness.h"
 
 namespace quire {
 namespace {
 
-constexpr int kModelLen = 1152;
 constexpr int kRows = 12;
 constexpr double kFp8CacheKl = 0.04;  // from a wide cache
-
-struct Variant {
-  const char* name;
-  Device device;
-  DType dtype;
-  std::optional<DType> cache;
-  double max_kl;  // mean, between two schedules
-};
-
-constexpr Variant kCpu{"cpu_float32", Device::cpu, DType::f32, {}, 1e-8};
-constexpr Variant kCpuFp8{"cpu_fp8_cache", Device::cpu, DType::bf16, DType::e4m3, 0.002};
-constexpr Variant kCuda{"cuda_bfloat16", Device::cuda, DType::bf16, {}, 0.002};
-// The GPU's kernels differ in the last bit, which can move a cached FP8 value by a whole step of 6 to 12%.
-constexpr Variant kCudaFp8{"cuda_fp8_cache", Device::cuda, DType::bf16, DType::e4m3, 0.01};
-
-std::ostream& operator<<(std::ostream& out, const Variant& variant) { return out << variant.name; }
-
-const std::filesystem::path& tiny_folder() {
-  static const TinyLlama model;
-  return model.folder();
-}
-
-std::vector<Token> random_tokens(int count, int seed) {
-  std::mt19937 random(seed);
-  std::vector<Token> tokens(count);
-  for (Token& token : tokens) token = static_cast<Token>(random() % 512);
-  return tokens;
-}
 
 // Ids count from 0. Lengths lie around block edges, and two sequences grow past 512 and 1,024, where kernels may
 // change.
@@ -72,52 +38,6 @@ std::vector<Request> workload() {
   return requests;
 }
 
-struct Outcome {
-  std::vector<std::vector<Token>> tokens;  // by request
-  std::vector<std::vector<float>> logits;  // by request: its rows, end to end
-  std::vector<size_t> batches;             // the tokens that each step gave, if any
-  EngineStats stats;
-};
-
-// Runs the requests on a new engine: all at once, or one every `gap` steps.
-Outcome run(Executor& executor, const ModelOptions& options, const std::vector<Request>& requests, size_t gap = 0) {
-  Outcome outcome;
-  outcome.tokens.resize(requests.size());
-  outcome.logits.resize(requests.size());
-  size_t submitted = gap == 0 ? requests.size() : 1;
-  size_t finished = 0;
-  std::promise<void> done;
-  std::optional<Engine> engine;
-  const auto take = [&](const std::vector<TokenEvent>& events) {
-    outcome.batches.push_back(events.size());
-    for (const TokenEvent& event : events) {
-      EXPECT_EQ(event.error, "");
-      outcome.tokens[event.request].push_back(event.token);
-      std::vector<float>& logits = outcome.logits[event.request];
-      logits.insert(logits.end(), event.logits.begin(), event.logits.end());
-      if (event.finish != FinishReason::none) ++finished;
-    }
-    if (submitted < requests.size() && (finished == submitted || outcome.batches.size() % gap == 0)) {
-      engine->submit({requests[submitted++]});
-    }
-    if (finished == requests.size()) done.set_value();
-  };
-  engine.emplace(executor, EngineConfig{options.enable_prefix_caching, options.enable_chunked_prefill},
-                 Engine::Sinks{.events = take});
-  engine->submit(gap == 0 ? requests : std::vector{requests.front()});
-  done.get_future().wait();
-  outcome.stats = engine->stats();
-  engine.reset();
-  return outcome;
-}
-
-double log_sum_exp(std::span<const float> logits) {
-  const double top = *std::ranges::max_element(logits);
-  double sum = 0;
-  for (const float logit : logits) sum += std::exp(logit - top);
-  return top + std::log(sum);
-}
-
 // Summed over the rows.
 double total_kl(std::span<const float> expected, std::span<const float> actual, size_t vocab) {
   if (expected.empty() || expected.size() != actual.size())
@@ -134,36 +54,6 @@ double total_kl(std::span<const float> expected, std::span<const float> actual, 
   return total;
 }
 
-class OnDevice : public testing::TestWithParam<Variant> {
- protected:
-  void SetUp() override {
-    log::set_level(log::Level::warning);
-    if (GetParam().device == Device::cpu || cuda::available()) return;
-    ASSERT_EQ(std::getenv("QUIRE_REQUIRE_GPU"), nullptr) << "there is no GPU";
-    GTEST_SKIP() << "there is no GPU";
-  }
-
-  // One request at a time, whole prompts, no prefix cache, no graphs and no overlap.
-  static ModelOptions plain() {
-    return {.device = GetParam().device,
-            .dtype = GetParam().dtype,
-            .kv_cache_dtype = GetParam().cache,
-            .max_model_len = kModelLen,
-            .num_gpu_blocks_override = 256,
-            .max_num_seqs = 1,
-            .max_num_batched_tokens = kModelLen,
-            .enable_prefix_caching = false,
-            .enable_chunked_prefill = false,
-            .async_scheduling = false,
-            .enforce_eager = true};
-  }
-
-  static double report(std::string_view what, double kl) {
-    fmt::print("{}, {}: mean KL {:.2e}\n", GetParam().name, what, kl);
-    return kl;
-  }
-};
-
 class Invariance : public OnDevice {
  protected:
   struct Baseline {
@@ -171,9 +61,9 @@ class Invariance : public OnDevice {
     Outcome outcome;
   };
 
-  static std::unique_ptr<Executor> load(const ModelOptions& options) {
+  static std::unique_ptr<Runner> load(const ModelOptions& options) {
     const char* folder = std::getenv("QUIRE_TEST_MODEL");
-    return load_executor(Checkpoint(folder != nullptr ? folder : tiny_folder()), options);
+    return OnDevice::load(options, folder != nullptr ? folder : tiny_folder());
   }
 
   static const Baseline& baseline() {
@@ -219,6 +109,11 @@ class Invariance : public OnDevice {
     double total = 0;
     for (int i = 0; i < kRows; ++i) total += total_kl(expected.logits[i], forced.logits[i], vocab);
     EXPECT_LE(report(what, total / static_cast<double>(expected.stats.output_tokens)), GetParam().max_kl);
+
+    const StepCounts& counts = executor->counts();
+    EXPECT_EQ(counts.replays > 0, !options.enforce_eager) << what;
+    EXPECT_EQ(counts.eager_decodes > 0, options.enforce_eager) << what;
+    EXPECT_EQ(counts.overlapped > counts.steps / 2, options.async_scheduling) << what;
     return forced;
   }
 
