@@ -64,8 +64,8 @@ struct FrontendConfig {
   int stream_interval = 1;
   bool log_requests = false;       // a line for each request; at the debug level, with its prompt
   bool log_outputs = false;        // a line with each finished choice's text
-  std::optional<int> max_log_len;  // characters or ids of a prompt or an output in the log
-  // Work that waits for the pool or is on it. Past either bound, more is refused as `unavailable`.
+  std::optional<int> max_log_len;  // characters of a prompt or an output in the log
+  // Work that waits for a pool or is on it. Past either bound, more is refused as `unavailable`.
   int max_pending_requests = 16384;
   size_t max_pending_bytes = size_t{1} << 30;
 };
@@ -76,8 +76,8 @@ void check_frontend_config(const FrontendConfig& config);
 template <class T>
 using Outcome = std::variant<T, Failure>;
 
-// Text in, text out. It owns the engine, a pool that renders and tokenizes, and one thread that turns the engine's
-// tokens into text. Every method may be called from any thread, and returns at once.
+// Text in, text out. It owns the engine, a pool that renders and tokenizes, another that compiles grammars, and one
+// thread that turns the engine's tokens into text. Every method may be called from any thread, and returns at once.
 class Frontend {
  public:
   using GenerationId = uint64_t;
@@ -95,8 +95,8 @@ class Frontend {
 
   // These two call `done` once, on any thread, and it must not wait. A prompt of any length is taken.
   void tokenize(Prompt prompt, std::optional<bool> add_special_tokens,
-                std::function<void(Outcome<std::vector<Token>>)> done);
-  void detokenize(std::vector<Token> tokens, std::function<void(Outcome<std::string>)> done);
+                const std::function<void(Outcome<std::vector<Token>>)>& done);
+  void detokenize(std::vector<Token> tokens, const std::function<void(Outcome<std::string>)>& done);
 
   // Generations that have been asked for and whose listener has not had its last call.
   int open_generations() const;

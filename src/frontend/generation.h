@@ -37,7 +37,6 @@ struct OutputOptions {
   bool include_stop_str_in_output = false;
   bool ignore_eos = false;
   std::optional<bool> skip_special_tokens;  // by default the model's, else true
-  bool spaces_between_special_tokens = true;
   bool include_reasoning = true;
   std::optional<int> stream_interval;  // after its first, a choice's deltas hold at least this many tokens
 };
@@ -107,8 +106,7 @@ using StopReason = std::variant<std::monostate, Token, std::string>;
 // What one step added to one choice. Joined, a choice's deltas are the same however its tokens were grouped, but for
 // the random ids of calls.
 struct Delta {
-  int choice = 0;    // prompt * n + i
-  std::string text;  // about to be removed: read `pieces`
+  int choice = 0;  // prompt * n + i
   std::vector<Token> tokens;
   std::vector<TokenScores> scores;  // one for each of `tokens`, if asked for
   FinishReason finish = FinishReason::none;

@@ -6,128 +6,240 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/log.h"
+#include "frontend/ranges.h"
+#include "frontend/sampling.h"
 #include "text/tokenizer.h"
+#include "text/utf8.h"
 
 namespace quire {
 namespace {
 
-constexpr size_t kMaxStopStrings = 4;
 constexpr size_t kMaxStopTokens = 128;
-constexpr size_t kMaxPromptTokens = size_t{64} << 20;  // over all of a request's choices, since each holds a copy
-constexpr double kLeastTemperature = 0.01;             // below it, dividing the logits can overflow
+constexpr size_t kMaxSaltCharacters = 1024;
+// Over all of a request's choices, since each holds a copy.
+constexpr size_t kMaxPromptTokens = size_t{64} << 20;
+constexpr size_t kMaxPromptScores = size_t{16} << 20;
 
-template <class T>
-void require(bool valid, std::string_view name, std::string_view range, T value) {
-  if (!valid) throw RequestError(fmt::format("{} must be {}, got {}.", name, range, value), std::string(name));
+std::vector<Token> end_tokens(const Tokenizer& tokenizer, const FrontendConfig& config, int vocab_size) {
+  std::vector<Token> tokens = config.eos_tokens;
+  if (const auto eos = tokenizer.eos_id(); eos && std::ranges::count(tokens, *eos) == 0) tokens.push_back(*eos);
+  // The model cannot write such an id, and the engine would refuse every request that named it.
+  std::erase_if(tokens, [&](Token id) { return id < 0 || id >= vocab_size; });
+  return tokens;
 }
 
-template <class T>
-void require_between(std::string_view name, T value, T least, T most) {
-  require(value >= least && value <= most, name, fmt::format("in [{}, {}]", least, most), value);
+RepetitionLimit checked(RepetitionLimit limit) {
+  if (limit.max_size == 0 && limit.min_size <= 1 && limit.min_size >= 0) return {};
+  if (limit.min_size < 0 || limit.min_size > limit.max_size || limit.count < 2) {
+    throw RequestError(
+        "repetition_detection needs 0 <= min_pattern_size <= max_pattern_size, and a min_count of at least 2.",
+        "repetition_detection");
+  }
+  limit.min_size = std::max(limit.min_size, 1);
+  return limit;
 }
 
-void warn_unless_neutral(std::string_view name, float value, float neutral) {
-  if (value != neutral) {
-    log::warning("The model's generation config sets {} to {}, which is not supported and not applied", name, value);
+void check_copies(size_t tokens, int prompt_logprobs) {
+  if (tokens > kMaxPromptTokens) {
+    throw RequestError(fmt::format("The prompts times n are more than {} tokens.", kMaxPromptTokens), "n");
+  }
+  if (tokens * static_cast<size_t>(prompt_logprobs + int64_t{1}) > kMaxPromptScores) {
+    throw RequestError(fmt::format("The prompts times n would have more than {} prompt_logprobs.", kMaxPromptScores),
+                       "prompt_logprobs");
   }
 }
 
 }  // namespace
 
-RequestBuilder::RequestBuilder(const Tokenizer& tokenizer, const ChatTemplate& chat_template, const Capacity& capacity,
-                               const FrontendConfig& config)
-    : tokenizer_(tokenizer),
-      chat_template_(chat_template),
-      capacity_(capacity),
-      defaults_(config.sampling),
-      eos_tokens_(config.eos_tokens) {
-  if (const auto eos = tokenizer.eos_id()) eos_tokens_.push_back(*eos);
-  // The model cannot write such an id, and the engine would refuse every request that named it.
-  std::erase_if(eos_tokens_, [&](Token id) { return id < 0 || id >= capacity.vocab_size; });
-
-  warn_unless_neutral("repetition_penalty", defaults_.repetition_penalty, 1);
-  warn_unless_neutral("presence_penalty", defaults_.presence_penalty, 0);
-  warn_unless_neutral("frequency_penalty", defaults_.frequency_penalty, 0);
+void check_frontend_config(const FrontendConfig& config) {
+  const ChatTemplate none;
+  const Chat checked_chat(none, config.chat);
+  if (config.stream_interval < 1) fail("--stream-interval must be at least 1");
+  if (config.max_stop_strings < 0) fail("VLLM_MAX_STOP_STRINGS cannot be negative");
+  if (config.max_log_len.value_or(0) < 0) fail("--max-log-len cannot be negative");
   try {
-    sampling({});
+    check_defaults(config.sampling);
   } catch (const RequestError& error) {
     fail("The model's generation config is not usable: {} Correct it with --override-generation-config", error.what());
   }
+}
+
+RequestBuilder::RequestBuilder(const Tokenizer& tokenizer, const ChatTemplate& chat_template, const Capacity& capacity,
+                               const FrontendConfig& config)
+    : tokenizer_(tokenizer),
+      capacity_(capacity),
+      config_(config),
+      chat_(chat_template, config.chat),
+      eos_tokens_(end_tokens(tokenizer, config, capacity.vocab_size)),
+      compiler_(tokenizer, capacity.vocab_size, eos_tokens_) {
+  check_frontend_config(config);
 }
 
 BuiltRequests RequestBuilder::build(const GenerationRequest& request, uint64_t drawn_seed) const {
   const size_t prompts = request.prompts.size();
   require(prompts >= 1 && prompts <= kMaxPrompts, "prompt", fmt::format("1 to {} prompts", kMaxPrompts), prompts);
   require_between("n", request.n, 1, kMaxChoices / static_cast<int>(prompts));
-  if (request.max_tokens) require_between("max_tokens", *request.max_tokens, 1, capacity_.model_len);
-
-  Request choice{.sampling = sampling(request), .stop_tokens = stop_tokens(request.output)};
-  require(request.n == 1 || choice.sampling.temperature > 0, "n", "1 when using greedy sampling", request.n);
-  // If the prompt leaves less room than this, the engine ends the output sooner.
-  choice.max_tokens = std::min(request.max_tokens.value_or(defaults_.max_tokens.value_or(capacity_.model_len)),
-                               defaults_.max_tokens_cap.value_or(capacity_.model_len));
+  Request choice = common_part(request);
+  const int thinking = request.thinking_token_budget.value_or(-1);
+  require(thinking >= -1, "thinking_token_budget", "-1 (no limit) or at least 0", thinking);
 
   BuiltRequests built;
+  const std::optional<GrammarSpec> grammar = own_grammar(request);
+  AnswerPlan plan{.grammar = grammar};
+  std::vector<MatcherOptions> matchers;
   size_t copied = 0;
-  for (const Prompt& prompt : request.prompts) {
-    choice.prompt = encode(prompt, request.add_special_tokens);
-    copied += choice.prompt.size() * request.n;
-    if (copied > kMaxPromptTokens) {
-      throw RequestError(fmt::format("The prompts times n are more than {} tokens.", kMaxPromptTokens), "n");
+  for (const Prompt& given : request.prompts) {
+    PromptInfo prompt = encode(given, request.add_special_tokens);
+    require_ids("prompt", prompt.tokens, std::numeric_limits<size_t>::max(), capacity_.vocab_size);
+    if (request.truncation) truncate(prompt, *request.truncation);
+    copied += prompt.tokens.size() * request.n;
+    check_copies(copied, choice.sampling.prompt_logprobs);
+
+    const auto* conversation = std::get_if<Conversation>(&given);
+    QUIRE_CHECK(conversation == nullptr || prompts == 1);
+    const bool shown = request.echo || request.return_prompt_text;
+    if (prompt.text.empty() && (shown || conversation != nullptr || grammar || thinking >= 0)) {
+      prompt.text = tokenizer_.decode(prompt.tokens, false);
     }
+    std::optional<OutputFormat> reasoning;
+    if (conversation != nullptr) plan = chat_.plan(*conversation, prompt.text, grammar);
+    if (plan.grammar || thinking >= 0) reasoning = chat_.reasoning_format(prompt.text);
+    if (!shown) prompt.text = std::string();
+
+    // A plain completion is not parsed, so there the grammar waits only for a thought that the prompt has opened.
+    const ReasoningState state = reasoning ? reasoning->reasoning_state() : ReasoningState::closed;
+    const bool may_think = state == ReasoningState::open || (state == ReasoningState::optional && conversation);
+    const bool waits = may_think && (plan.grammar_holds_calls || !config_.structured_outputs.enable_in_reasoning);
+    if (plan.grammar) {
+      MatcherOptions& options = matchers.emplace_back(MatcherOptions{.stop_tokens = request.output.stop_token_ids});
+      if (reasoning && waits) {
+        options.start_after = marker_tokens(reasoning->reasoning_end());
+        if (state == ReasoningState::optional) options.optional_opener = marker_tokens(reasoning->reasoning_start());
+      }
+    }
+    if (thinking >= 0) {
+      choice.sampling.rules.thinking = budget(thinking, reasoning);
+      if (plan.grammar && !waits) {
+        if (may_think || !reasoning) {
+          throw RequestError("thinking_token_budget cannot end a thought that a grammar holds.",
+                             "thinking_token_budget");
+        }
+        choice.sampling.rules.thinking.reset();  // there is no thought to end
+      }
+    }
+
+    choice.prompt = prompt.tokens;
     for (int i = 0; i < request.n; ++i) {
       // Without a seed, copies of one prompt must differ too.
       choice.sampling.seed = request.seed ? *request.seed + i : drawn_seed + built.choices.size();
       built.choices.push_back(choice);
     }
-    built.prompts.push_back(choice.prompt);
+    built.prompts.push_back(std::move(prompt));
   }
+
+  if (plan.grammar) {
+    built.grammar = {std::move(*plan.grammar), std::move(matchers), plan.grammar_holds_calls ? grammar : std::nullopt};
+  }
+  auto rules = std::make_shared<OutputRules>(tokenizer_, request.output, std::move(plan.format));
+  rules->skip_special_tokens = request.output.skip_special_tokens.value_or(config_.sampling.skip_special_tokens);
+  rules->named_tool = plan.named_tool;
+  rules->min_tokens = request.min_tokens;
+  rules->prompt_only = request.max_tokens == 0;
+  rules->stream_interval = std::max(request.output.stream_interval.value_or(1), config_.stream_interval);
+  built.rules = std::move(rules);
   return built;
 }
 
-std::vector<Token> RequestBuilder::encode(const Prompt& prompt, std::optional<bool> add_special_tokens) const {
-  if (const auto* text = std::get_if<std::string>(&prompt)) {
-    return tokenizer_.encode(*text, add_special_tokens.value_or(true));
+void RequestBuilder::compile_grammar(BuiltRequests& built) const {
+  if (!built.grammar) return;
+  const PendingGrammar& pending = *built.grammar;
+  if (pending.replaced) compiler_.compile(*pending.replaced);
+  const std::shared_ptr<const Grammar> grammar = compiler_.compile(pending.spec);
+  const size_t n = built.choices.size() / built.prompts.size();
+  for (size_t i = 0; i < built.choices.size(); ++i) {
+    built.choices[i].grammar = std::make_shared<GrammarMatcher>(grammar, pending.options[i / n]);
   }
-  if (const auto* chat = std::get_if<Conversation>(&prompt)) {
-    // A template writes the special tokens that it wants: adding the tokenizer's would double BOS.
-    return tokenizer_.encode(chat_template_.render(*chat->messages, chat->options), add_special_tokens.value_or(false));
-  }
-  return std::get<std::vector<Token>>(prompt);
+  built.grammar.reset();
 }
 
-SamplingParams RequestBuilder::sampling(const GenerationRequest& request) const {
-  const double temperature = request.temperature.value_or(defaults_.temperature);
-  const double top_p = request.top_p.value_or(defaults_.top_p);
-  const double min_p = request.min_p.value_or(defaults_.min_p);
-  const int top_k = request.top_k.value_or(defaults_.top_k);
-  require_between("temperature", temperature, 0.0, 2.0);
-  require(top_p > 0 && top_p <= 1, "top_p", "in (0, 1]", top_p);
-  require_between("min_p", min_p, 0.0, 1.0);
-  require(top_k >= -1, "top_k", "0 or -1 (off), or at least 1", top_k);
-  if (request.logprobs) require_between("logprobs", *request.logprobs, 0, capacity_.max_logprobs);
+PromptInfo RequestBuilder::encode(const Prompt& prompt, std::optional<bool> add_special_tokens) const {
+  if (const auto* tokens = std::get_if<std::vector<Token>>(&prompt)) return {.tokens = *tokens};
+  const auto* conversation = std::get_if<Conversation>(&prompt);
+  PromptInfo encoded{.text = conversation ? chat_.render(*conversation) : std::get<std::string>(prompt)};
+  // A template writes the special tokens that it wants: adding the tokenizer's would double BOS.
+  encoded.tokens = tokenizer_.encode(encoded.text, add_special_tokens.value_or(conversation == nullptr));
+  return encoded;
+}
 
-  const int logprobs = request.logprobs.value_or(-1);
-  if (temperature == 0) return {.temperature = 0, .logprobs = logprobs};
-  return {.temperature = static_cast<float>(std::max(temperature, kLeastTemperature)),
-          .top_k = top_k < capacity_.vocab_size ? std::max(top_k, 0) : 0,
-          .top_p = std::max(static_cast<float>(top_p), std::numeric_limits<float>::min()),
-          .min_p = static_cast<float>(min_p),
-          .logprobs = logprobs};
+// All that does not depend on the prompt.
+Request RequestBuilder::common_part(const GenerationRequest& request) const {
+  const SamplingDefaults& defaults = config_.sampling;
+  Request choice{.sampling = make_sampling(request, defaults, tokenizer_, capacity_),
+                 .stop_tokens = stop_tokens(request.output),
+                 .priority = request.priority,
+                 .cache_salt = request.cache_salt.value_or(""),
+                 .repetition = checked(request.repetition)};
+  require(request.n == 1 || choice.sampling.temperature > 0, "n", "1 when using greedy sampling", request.n);
+  if (request.cache_salt) {
+    const size_t length = text::count_characters(choice.cache_salt);
+    require(length >= 1 && length <= kMaxSaltCharacters, "cache_salt", "1 to 1024 characters long", length);
+  }
+  const int interval = request.output.stream_interval.value_or(1);
+  require(interval >= 1, "stream_interval", "at least 1", interval);
+
+  if (request.max_tokens) require_between("max_tokens", *request.max_tokens, request.echo ? 0 : 1, capacity_.model_len);
+  // If the prompt leaves less room than this, the engine ends the output sooner.
+  const int max_tokens = std::min(request.max_tokens.value_or(defaults.max_tokens.value_or(capacity_.model_len)),
+                                  defaults.max_tokens_cap.value_or(capacity_.model_len));
+  require_between("min_tokens", request.min_tokens, 0, max_tokens);
+  choice.sampling.rules.min_tokens = request.min_tokens;
+  choice.max_tokens = std::max(max_tokens, 1);  // the engine always draws one
+  return choice;
 }
 
 std::vector<Token> RequestBuilder::stop_tokens(const OutputOptions& options) const {
-  require(options.stop.size() <= kMaxStopStrings, "stop", fmt::format("at most {} strings", kMaxStopStrings),
-          options.stop.size());
+  require_count("stop", options.stop.size(), config_.max_stop_strings);
   if (std::ranges::count(options.stop, "") > 0) throw RequestError("stop cannot contain an empty string.", "stop");
 
   std::vector<Token> tokens = options.stop_token_ids;
-  require(tokens.size() <= kMaxStopTokens, "stop_token_ids", fmt::format("at most {} ids", kMaxStopTokens),
-          tokens.size());
-  for (const Token id : tokens) require_between("stop_token_ids", id, 0, capacity_.vocab_size - 1);
+  require_ids("stop_token_ids", tokens, kMaxStopTokens, capacity_.vocab_size);
   if (!options.ignore_eos) tokens.insert(tokens.end(), eos_tokens_.begin(), eos_tokens_.end());
   return tokens;
+}
+
+void RequestBuilder::truncate(PromptInfo& prompt, const Truncation& truncation) const {
+  const int kept = truncation.tokens == -1 ? capacity_.model_len - 1 : truncation.tokens;
+  require_between("truncate_prompt_tokens", kept, 1, capacity_.model_len);
+  if (std::ssize(prompt.tokens) <= kept) return;
+  const auto first = truncation.keep_start ? prompt.tokens.begin() : prompt.tokens.end() - kept;
+  prompt = {.tokens = {first, first + kept}};
+}
+
+std::optional<GrammarSpec> RequestBuilder::own_grammar(const GenerationRequest& request) const {
+  std::optional<GrammarSpec> spec = request.grammar;
+  if (spec && (spec->kind == GrammarSpec::Kind::json_schema || spec->kind == GrammarSpec::Kind::json_object)) {
+    spec->disable_any_whitespace |= config_.structured_outputs.disable_any_whitespace;
+    spec->disable_additional_properties |= config_.structured_outputs.disable_additional_properties;
+  }
+  return spec;
+}
+
+std::vector<Token> RequestBuilder::marker_tokens(std::string_view marker) const {
+  // Some tokenizers put a space before a text that they encode.
+  if (const auto id = tokenizer_.find(marker)) return {*id};
+  return tokenizer_.encode(marker, false);
+}
+
+ThinkingBudget RequestBuilder::budget(int tokens, const std::optional<OutputFormat>& reasoning) const {
+  std::string_view start = config_.chat.reasoning_start;
+  std::string_view end = config_.chat.reasoning_end;
+  if (reasoning && start.empty()) start = reasoning->reasoning_start();
+  if (reasoning && end.empty()) end = reasoning->reasoning_end();
+  if (start.empty()) {
+    throw RequestError("thinking_token_budget needs a server started with --reasoning-parser or --reasoning-config.",
+                       "thinking_token_budget");
+  }
+  return {tokens, marker_tokens(start), marker_tokens(end)};
 }
 
 }  // namespace quire

@@ -16,13 +16,14 @@ size_t StopString::advance(size_t matched, char byte) const {
 StopFilter::StopFilter(const std::vector<StopString>& stops, bool keep_match)
     : stops_(&stops), keep_match_(keep_match), matched_(stops.size()) {}
 
-const StopString* StopFilter::add(std::string_view text, std::string& out) {
+const StopString* StopFilter::add(std::string_view text, std::string& out, bool armed) {
   const std::vector<StopString>& stops = *stops_;
   for (size_t end = 1; end <= text.size(); ++end) {
     const StopString* match = nullptr;
     size_t length = 0;
     for (size_t i = 0; i < stops.size(); ++i) {
       matched_[i] = stops[i].advance(matched_[i], text[end - 1]);
+      if (!armed && matched_[i] == stops[i].text().size()) matched_[i] = stops[i].overlap();
       if (matched_[i] == stops[i].text().size() && matched_[i] > length) {
         match = &stops[i];
         length = matched_[i];

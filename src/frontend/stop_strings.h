@@ -18,6 +18,9 @@ class StopString {
   // How many bytes match after `byte`, if `matched` (fewer than all) did before it.
   size_t advance(size_t matched, char byte) const;
 
+  // How many still match when a whole match is passed over.
+  size_t overlap() const { return borders_.back(); }
+
  private:
   std::string text_;
   std::vector<uint32_t> borders_;  // [i]: the longest proper prefix that also ends the first i + 1 bytes
@@ -31,8 +34,8 @@ class StopFilter {
   StopFilter(const std::vector<StopString>& stops, bool keep_match);
 
   // Appends to `out` what can no longer be part of a match. Returns the string that matched, or null; after a match the
-  // filter is spent.
-  const StopString* add(std::string_view text, std::string& out);
+  // filter is spent. Unless `armed`, a match that ends in `text` is passed over.
+  const StopString* add(std::string_view text, std::string& out, bool armed = true);
 
   // The output has ended with no match: appends what is held.
   void flush(std::string& out);

@@ -120,10 +120,10 @@ void Api::completions(const HttpRequest& request, const ReplyPtr& reply) const {
 void Api::chat(const HttpRequest& request, const ReplyPtr& reply) const { generate(Route::chat, request, reply); }
 
 void Api::generate(Route route, const HttpRequest& request, const ReplyPtr& reply) const {
-  ApiRequest parsed = parse_request(route, request.body);
+  ApiRequest parsed = parse_request(route, request.body, config_.reply);
   check_model(parsed.model);
-  const std::string id = request_id(request, std::move(parsed.request_id));
-  auto writer = make_reply_writer(reply, parsed.reply, id, config_.served_name(), config_.reply.prompt_tokens_details);
+  parsed.generation.id = request_id(request, std::move(parsed.request_id));
+  auto writer = make_reply_writer(reply, std::move(parsed.reply), parsed.generation.id, config_.served_name());
   start(std::move(parsed.generation), std::move(writer), reply);
 }
 

@@ -9,9 +9,8 @@
 
 namespace quire {
 
-// Writes a generation to `http` in the OpenAI shapes, streamed or whole. `report_cached` adds the prefix cache's count
-// to the usage.
-std::shared_ptr<Listener> make_reply_writer(std::shared_ptr<HttpReply> http, const ReplyOptions& options,
-                                            std::string_view request_id, std::string_view model, bool report_cached);
+// Writes a generation to `http` in the OpenAI shapes, streamed or whole.
+std::shared_ptr<Listener> make_reply_writer(std::shared_ptr<HttpReply> http, ReplyOptions options,
+                                            std::string_view request_id, std::string_view model);
 
 }  // namespace quire

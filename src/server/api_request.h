@@ -1,6 +1,9 @@
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
+
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -24,12 +27,21 @@ struct ReplyConfig {
 struct ReplyOptions {
   Route route = Route::completions;
   int n = 1;
-  std::optional<int> logprobs;
+  std::optional<int> logprobs;  // how many of the likeliest tokens to list; -1 is all that come
   bool stream = false;
   bool include_usage = false;
   bool continuous_usage = false;
+  bool echo = false;
   bool return_token_ids = false;
+  bool return_prompt_text = false;
   bool tokens_as_token_ids = false;
+  bool report_cached = false;  // the prefix cache's count, in the usage
+
+  // For a chat.
+  bool include_reasoning = true;
+  bool has_tools = false;
+  std::string role;
+  std::string echoed_message;
 };
 
 struct ApiRequest {
@@ -46,6 +58,13 @@ class MalformedRequest : public RequestError {
 };
 
 // Throws RequestError, also for a field that would change the result and is not supported. Unknown fields are ignored.
-ApiRequest parse_request(Route route, std::string_view body);
+ApiRequest parse_request(Route route, std::string_view body, const ReplyConfig& config);
+
+// Parts of `parse_request`, for other routes. The first leaves out the prompts, `logprobs` and `echo`.
+GenerationRequest read_common_fields(const nlohmann::ordered_json& body);
+Conversation read_conversation(const std::shared_ptr<nlohmann::ordered_json>& json);
+
+// The value of X-Vllm-Priority, which outranks the body's. As in vLLM, one that is no integer is ignored.
+std::optional<int> parse_priority_header(std::string_view value);
 
 }  // namespace quire

@@ -206,7 +206,8 @@ struct Compiled {
     for (size_t i = 0; i < kTurnCount; ++i) forms[i] = try_forms(program, tokens, static_cast<Turn>(i));
   }
 
-  Forms forms_of(const Value& message) const {
+  Forms forms_of(const Value& message, ContentFormat format) const {
+    if (format != ContentFormat::automatic) return {format == ContentFormat::text, format == ContentFormat::parts};
     const Forms own = forms[static_cast<size_t>(turn_of(message))], user = forms[static_cast<size_t>(Turn::user)];
     if (own.text || own.parts) return own;
     return {.text = user.text, .parts = user.parts && !user.text};  // the trial showed nothing
@@ -263,14 +264,14 @@ Value normalize_tool_calls(const Value& calls) {
   return Value::list(std::move(normalized));
 }
 
-Value normalize_message(const Value& message, const Compiled& compiled) {
+Value normalize_message(const Value& message, const Compiled& compiled, ContentFormat format) {
   if (!field(message, "role").is(Kind::string)) fail("a message must be an object with a 'role'");
   Entries entries = message.entries();
   // Templates ask whether a key is present, not whether it holds anything.
   std::erase_if(entries, [](const auto& entry) {
     return entry.second.is(Kind::none) || (entry.first.text() == "tool_calls" && !entry.second.truthy());
   });
-  set(entries, "content", normalize_content(field(message, "content"), compiled.forms_of(message)));
+  set(entries, "content", normalize_content(field(message, "content"), compiled.forms_of(message, format)));
   if (const Value* calls = find(entries, "tool_calls")) set(entries, "tool_calls", normalize_tool_calls(*calls));
 
   // Clients and templates know the reasoning by three names.
@@ -284,13 +285,13 @@ Value normalize_message(const Value& message, const Compiled& compiled) {
   return Value::dict(std::move(entries));
 }
 
-Items normalize_messages(const Json& messages, const Compiled& compiled) {
+Items normalize_messages(const Json& messages, const Compiled& compiled, ContentFormat format) {
   if (!messages.is_array() || messages.empty()) {
     throw RequestError("'messages' must be a list of at least one message", "messages");
   }
   Items normalized;
   try {
-    for (const Json& message : messages) normalized.push_back(normalize_message(to_value(message), compiled));
+    for (const Json& message : messages) normalized.push_back(normalize_message(to_value(message), compiled, format));
   } catch (const Error& error) {
     throw RequestError(fmt::format("messages[{}]: {}", normalized.size(), error.what()), "messages");
   }
@@ -390,9 +391,16 @@ std::string ChatTemplate::render(const Json& messages, const ChatOptions& option
     }
   }
 
-  const auto& compiled = parts.tool_use && !find(variables, "tools")->is(Kind::none) ? parts.tool_use : parts.standard;
+  std::optional<Compiled> own;
+  try {
+    if (options.source) own.emplace(*options.source, parts.special_tokens);
+  } catch (const Error& error) {
+    throw RequestError(fmt::format("chat_template: {}", error.what()), "chat_template");
+  }
+  const auto& loaded = parts.tool_use && !find(variables, "tools")->is(Kind::none) ? parts.tool_use : parts.standard;
+  const auto& compiled = own ? own : loaded;
   if (!compiled) throw RequestError(fmt::format("{}; {}", parts.fault, kRemedy));
-  Items chat = normalize_messages(messages, *compiled);
+  Items chat = normalize_messages(messages, *compiled, options.content_format);
   const std::string continued = options.continue_final_message ? tag_end(chat.back()) : "";
   set(variables, "messages", Value::list(std::move(chat)));
 

@@ -2,12 +2,16 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
 
 namespace quire {
+
+// How a message's content reaches the template: in a form that the template is found to read, or always in one.
+enum class ContentFormat : uint8_t { automatic, text, parts };
 
 // What a chat template is given besides the messages. The pointers are borrowed; a null pointer and a JSON null both
 // mean that the request has no such field.
@@ -17,6 +21,8 @@ struct ChatOptions {
   const nlohmann::ordered_json* kwargs = nullptr;     // an object: `chat_template_kwargs`
   bool add_generation_prompt = true;
   bool continue_final_message = false;  // leave the last message open; excludes add_generation_prompt
+  ContentFormat content_format = ContentFormat::automatic;
+  const std::string* source = nullptr;  // a template's text, never a path, to use in place of the loaded one
 };
 
 // Turns a conversation into the model's prompt, as Transformers does. Copies share one parsed template, and any number

@@ -17,6 +17,12 @@ inline size_t character_length(char first) {
   return byte < 0x80 ? 1 : byte < 0xC2 ? 0 : byte < 0xE0 ? 2 : byte < 0xF0 ? 3 : byte < 0xF5 ? 4 : 0;
 }
 
+inline size_t count_characters(std::string_view text) {
+  size_t count = 0;
+  for (const char byte : text) count += is_continuation(byte) ? 0 : 1;
+  return count;
+}
+
 // Whether `next` can follow `start`, the first bytes of a character.
 bool continues(std::string_view start, char next);
 

@@ -3,6 +3,8 @@
 #include <gtest/gtest.h>
 #include <nlohmann/json.hpp>
 
+#include <array>
+#include <atomic>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -11,6 +13,7 @@
 #include <map>
 #include <random>
 #include <set>
+#include <thread>
 
 #include "base/error.h"
 #include "frontend/output.h"
@@ -29,20 +32,22 @@ constexpr Token kEos = 257;
 constexpr Token kEndOfTurn = 258;
 constexpr std::string_view kFox = "brown fox";
 constexpr std::string_view kMixed = "a\xF0\x9F\xA6\x8A\xFF\xE7\x8B";  // a letter, an emoji, a bad byte, a cut character
+constexpr std::string_view kThought = "<think>hm, é</think>So: ";
+constexpr std::string_view kCall = R"({"name": "f", "arguments": {"a": 12}})";
 
 // A byte-level tokenizer that adds BOS, with a template that writes it too. Ids below 256 are bytes, and every part of
-// the two texts above is a token, so that a model can write them cut in any way.
+// the texts above is a token, so that a model can write them cut in any way.
 struct Model {
   Model() {
-    Json vocab;
+    nlohmann::json vocab;
     for (int byte = 0; byte < 256; ++byte) vocab[spell(std::string(1, static_cast<char>(byte)))] = byte;
     Json added = Json::array();
-    for (const char* name : {"<s>", "</s>", "<eot>"}) {
+    for (const char* name : {"<s>", "</s>", "<eot>", "<tool_call>", "</tool_call>"}) {
       const size_t id = vocab.size();
       vocab[name] = id;
       added.push_back({{"id", id}, {"content", name}, {"special", true}, {"normalized", false}});
     }
-    for (const std::string_view text : {kFox, kMixed}) {
+    for (const std::string_view text : {kFox, kMixed, kThought, kCall}) {
       for (size_t start = 0; start < text.size(); ++start) {
         for (size_t end = start + 1; end <= text.size(); ++end) {
           vocab.emplace(spell(text.substr(start, end - start)), vocab.size());
@@ -57,7 +62,7 @@ struct Model {
         "special_tokens": {"<s>": {"id": "<s>", "ids": [256], "tokens": ["<s>"]}}},
       "model": {"type": "BPE", "merges": []}})");
     json["added_tokens"] = added;
-    json["model"]["vocab"] = vocab;
+    json["model"]["vocab"] = Json::parse(vocab.dump());
 
     std::string folder = std::filesystem::temp_directory_path() / "quire-frontend-XXXXXX";
     QUIRE_CHECK(mkdtemp(folder.data()) != nullptr);
@@ -99,10 +104,24 @@ void for_each_part(size_t size, unsigned cuts, const std::function<void(size_t, 
   }
 }
 
-void append_delta(Delta& whole, const Delta& delta) {
-  EXPECT_EQ(text::valid_length(delta.text), delta.text.size());
+// A choice's deltas, joined. In `text`, reasoning opens with "[R]", a call with "[C]", its arguments with "[A]", and
+// content after any of them with "[T]".
+struct Whole : Delta {
+  std::string text;
+  ParsedDelta::Kind kind = ParsedDelta::Kind::content;
+};
+
+void append_delta(Whole& whole, const Delta& delta) {
+  for (const ParsedDelta& piece : delta.pieces) {
+    EXPECT_FALSE(piece.text.empty());
+    EXPECT_EQ(text::valid_length(piece.text), piece.text.size());
+    if (std::exchange(whole.kind, piece.kind) != piece.kind) {
+      whole.text += {'[', "RTCA"[static_cast<int>(piece.kind)], ']'};
+    }
+    whole.text += piece.text;
+  }
   if (delta.tokens.empty()) return;
-  whole.text += delta.text;
+  whole.finish_is_tool_calls = delta.finish_is_tool_calls;
   whole.tokens.insert(whole.tokens.end(), delta.tokens.begin(), delta.tokens.end());
   whole.finish = delta.finish;
   whole.stop_reason = delta.stop_reason;
@@ -124,9 +143,10 @@ void expect_output(std::string_view text, Token stop_token, const OutputOptions&
     std::set<Tokens> counted;
     for (unsigned steps = 0; steps < 1U << (events.size() - 1); ++steps) {
       Output output(rules, Tokens{'x'});
-      Delta whole;
+      Whole whole;
       for_each_part(events.size(), steps, [&](size_t start, size_t length) {
-        append_delta(whole, output.add(std::span(events).subspan(start, length)));
+        output.add(std::span(events).subspan(start, length));
+        append_delta(whole, output.take());
       });
       ASSERT_EQ(whole.text, expected) << "cuts " << cuts << ", steps " << steps;
       ASSERT_EQ(whole.finish, finish);
@@ -168,12 +188,92 @@ TEST(Output, L3_LogprobsAreFiniteAndHaveRealBytes) {
   const Logprobs logprobs{.logprob = -1, .top = {{0xF0, -std::numeric_limits<float>::infinity()}}};
   std::vector<TokenEvent> events;
   for (const Token token : {0xC3, 0xA9, int{'x'}}) events.push_back({.token = token, .logprobs = logprobs});
-  const Delta delta = Output(rules, Tokens{'x'}).add(events);
+  Output output(rules, Tokens{'x'});
+  output.add(events);
+  const Delta delta = output.take();
   ASSERT_EQ(delta.scores.size(), 3U);
   EXPECT_EQ(delta.scores[0].chosen.bytes, "\xC3");
   EXPECT_EQ(delta.scores[0].top[0].bytes, "\xF0");
   EXPECT_EQ(delta.scores[0].top[0].logprob, -9999);
   EXPECT_EQ(delta.scores[2].text_offset, 1);
+}
+
+// The tokens of `text`, cut at random.
+void write_cut(std::string_view text, std::mt19937& random, std::vector<TokenEvent>& events) {
+  const size_t longest = 1 + random() % text.size();
+  while (!text.empty()) {
+    const std::string_view part = text.substr(0, 1 + random() % longest);
+    events.push_back({.token = *model().tokenizer->find(Model::spell(part))});
+    text.remove_prefix(part.size());
+  }
+}
+
+// Every three bytes of the output serve as the stop string in turn. What comes out must be what the parser makes of the
+// text before that string, given at once. The call's markers are special tokens, which are otherwise skipped.
+TEST(Output, P1_StopStringsAndParsersGiveOneResultHoweverTheOutputIsCut) {
+  const Json tools = Json::parse(R"([{"type": "function", "function": {"name": "f"}}])");
+  const OutputFormat format(
+      {.tool_parser = "hermes", .reasoning_parser = "qwen3", .tools = &tools, .tool_choice = ToolChoice::automatic},
+      "");
+  const std::string text = fmt::format("{}<tool_call>{}</tool_call>", kThought, kCall);
+  std::mt19937 random(1);
+  for (size_t at = 0; at <= text.size(); ++at) {
+    const std::string stop = at < text.size() ? text.substr(at, 3) : "</tool_call>!";
+    if (text::valid_length(stop) != stop.size()) continue;
+    OutputParser parser(format);
+    Whole expected;
+    append_delta(expected, {.pieces = parser.feed(text.substr(0, text.find(stop)))});
+    append_delta(expected, {.pieces = parser.finish()});
+    if (at == text.size()) ASSERT_EQ(expected.text, R"([R]hm, é[T]So:[C]f[A]{"a": 12})");
+
+    const OutputRules rules(*model().tokenizer, {.stop = {stop}}, format);
+    for (int round = 0; round < 100; ++round) {
+      std::vector<TokenEvent> events;
+      write_cut(kThought, random, events);
+      events.push_back({.token = *model().tokenizer->find("<tool_call>")});
+      write_cut(kCall, random, events);
+      events.push_back({.token = *model().tokenizer->find("</tool_call>")});
+      events.push_back({.token = kEos, .finish = FinishReason::stop});
+
+      Output output(rules, Tokens{'x'});
+      Whole whole;
+      for (std::span<const TokenEvent> left = events; !output.finished();) {
+        const size_t step = std::min<size_t>(1 + random() % 4, left.size());
+        output.add(left.first(step));
+        left = left.subspan(step);
+        if (output.finished() || random() % 2 == 0) append_delta(whole, output.take());
+      }
+      ASSERT_EQ(whole.text, expected.text) << "stop " << stop;
+      ASSERT_EQ(whole.finish_is_tool_calls, parser.calls() > 0);
+    }
+  }
+}
+
+TEST(Output, AStopStringThatEndsWithinMinTokensIsPassedOver) {
+  const auto text = [](int min_tokens) {
+    OutputRules rules(*model().tokenizer, {.stop = {"aba"}});
+    rules.min_tokens = min_tokens;
+    Output output(rules, Tokens{'x'});
+    std::vector<TokenEvent> events;
+    for (const char letter : std::string_view("xababax")) events.push_back({.token = letter});
+    events.back().finish = FinishReason::length;
+    output.add(events);
+    Whole whole;
+    append_delta(whole, output.take());
+    return whole.text;
+  };
+  EXPECT_EQ(text(3), "x");
+  EXPECT_EQ(text(4), "xab");
+  EXPECT_EQ(text(6), "xababax");
+}
+
+TEST(Output, L1_PromptOffsetsLeaveOutWhatTheTokenizerAdded) {
+  const PromptInfo prompt{{kBos, 0xC3, 0xA9, 'x'}, "éx"};
+  std::vector<int64_t> offsets;
+  for (const TokenScores& each : score_prompt(*model().tokenizer, prompt, std::vector<Logprobs>(3))) {
+    offsets.push_back(each.text_offset);
+  }
+  EXPECT_EQ(offsets, (std::vector<int64_t>{0, 0, 0, 1}));
 }
 
 TEST(StopFilter, T6_HoldsOnlyWhatCouldBeginAMatch) {
@@ -226,11 +326,11 @@ BuiltRequests build(const GenerationRequest& request, const FrontendConfig& conf
 
 TEST(RequestBuilder, T3_AChatGetsOneBosAndSoDoesAText) {
   const Conversation chat{std::make_shared<Json>(Json::parse(R"([{"role": "user", "content": "hi"}])"))};
-  EXPECT_EQ(build({.prompts = {chat}}).prompts[0], (Tokens{kBos, 'h', 'i'}));
-  EXPECT_EQ(build({.prompts = {"hi"}}).prompts[0], (Tokens{kBos, 'h', 'i'}));
-  EXPECT_EQ(build({.prompts = {Tokens{'h', 'i'}}}).prompts[0], (Tokens{'h', 'i'}));
-  EXPECT_EQ(build({.prompts = {chat}, .add_special_tokens = true}).prompts[0], (Tokens{kBos, kBos, 'h', 'i'}));
-  EXPECT_EQ(build({.prompts = {"hi"}, .add_special_tokens = false}).prompts[0], (Tokens{'h', 'i'}));
+  EXPECT_EQ(build({.prompts = {chat}}).prompts[0].tokens, (Tokens{kBos, 'h', 'i'}));
+  EXPECT_EQ(build({.prompts = {"hi"}}).prompts[0].tokens, (Tokens{kBos, 'h', 'i'}));
+  EXPECT_EQ(build({.prompts = {Tokens{'h', 'i'}}}).prompts[0].tokens, (Tokens{'h', 'i'}));
+  EXPECT_EQ(build({.prompts = {chat}, .add_special_tokens = true}).prompts[0].tokens, (Tokens{kBos, kBos, 'h', 'i'}));
+  EXPECT_EQ(build({.prompts = {"hi"}, .add_special_tokens = false}).prompts[0].tokens, (Tokens{'h', 'i'}));
 }
 
 TEST(RequestBuilder, ChoicesGetSuccessiveSeeds) {
@@ -254,12 +354,84 @@ TEST(RequestBuilder, TheRequestBeatsTheModelsDefaultsButNotItsCap) {
   EXPECT_EQ(build({.prompts = {"a"}}).choices[0].max_tokens, model().capacity.model_len);
 }
 
-TEST(RequestBuilder, BadDefaultsAreReportedAtStart) {
-  testing::internal::CaptureStderr();
-  build({.prompts = {"a"}}, {.sampling = {.repetition_penalty = 1.1F}});
-  EXPECT_NE(testing::internal::GetCapturedStderr().find("repetition_penalty to 1.1"), std::string::npos);
-  EXPECT_THROW(RequestBuilder(*model().tokenizer, model().chat_template, model().capacity, {.sampling = {.top_p = 0}}),
-               Error);
+TEST(RequestBuilder, TheModelsPenaltiesAreDefaults) {
+  const FrontendConfig config{.sampling = {.repetition_penalty = 1.5, .presence_penalty = 1, .frequency_penalty = -1}};
+  const auto penalties = [&](const GenerationRequest& request) {
+    const LogitRules rules = build(request, config).choices[0].sampling.rules;
+    return std::tuple(rules.repetition_penalty, rules.presence_penalty, rules.frequency_penalty);
+  };
+  EXPECT_EQ(penalties({.prompts = {"a"}, .temperature = 0}), std::tuple(1.5F, 1.0F, -1.0F));
+  EXPECT_EQ(penalties({.prompts = {"a"}, .repetition_penalty = 1, .frequency_penalty = 0, .presence_penalty = 0}),
+            std::tuple(1.0F, 0.0F, 0.0F));
+}
+
+TEST(FrontendConfig, BadValuesAreRefusedWithoutAModel) {
+  EXPECT_NO_THROW(check_frontend_config({}));
+  for (const FrontendConfig& config : std::vector<FrontendConfig>{{.sampling = {.top_p = 0}},
+                                                                  {.sampling = {.repetition_penalty = 0}},
+                                                                  {.chat = {.tool_call_parser = "none"}},
+                                                                  {.chat = {.reasoning_parser = "none"}},
+                                                                  {.chat = {.enable_auto_tool_choice = true}},
+                                                                  {.chat = {.tool_strict_level = "high"}},
+                                                                  {.chat = {.content_format = "html"}},
+                                                                  {.chat = {.default_template_kwargs = "[]"}},
+                                                                  {.chat = {.reasoning_end = "done"}},
+                                                                  {.stream_interval = 0}}) {
+    EXPECT_THROW(check_frontend_config(config), Error);
+  }
+}
+
+Conversation chat_with_tools(ToolChoice choice, bool strict = false, const std::string& content = "hi") {
+  const auto body = std::make_shared<Json>(Json::parse(fmt::format(
+      R"([[{{"role": "user", "content": "{}"}}], [{{"function": {{"name": "f", "strict": {}}}}}]])", content, strict)));
+  return {.messages = {body, &body->at(0)}, .options = {.tools = &body->at(1)}, .tool_choice = choice};
+}
+
+const FrontendConfig kParsers{
+    .chat = {.tool_call_parser = "hermes", .reasoning_parser = "qwen3", .enable_auto_tool_choice = true}};
+
+TEST(RequestBuilder, AGrammarWaitsForTheThoughtThatThePromptAllows) {
+  const auto waits = [](const Prompt& prompt, const FrontendConfig& config = kParsers) {
+    const MatcherOptions options = build({.prompts = {prompt}, .grammar = GrammarSpec{}}, config).grammar->options[0];
+    return model().tokenizer->decode(options.optional_opener, false) +
+           model().tokenizer->decode(options.start_after, false);
+  };
+  EXPECT_EQ(waits(chat_with_tools(ToolChoice::none)), "<think></think>");
+  EXPECT_EQ(waits(chat_with_tools(ToolChoice::none, false, "<think>")), "</think>");
+  EXPECT_EQ(waits(chat_with_tools(ToolChoice::none, false, "<think></think>")), "");
+  EXPECT_EQ(waits("hi"), "");
+  EXPECT_EQ(waits("hi<think>"), "</think>");
+
+  FrontendConfig at_once = kParsers;
+  at_once.structured_outputs.enable_in_reasoning = true;
+  EXPECT_EQ(waits("hi<think>", at_once), "");
+  EXPECT_THROW(build({.prompts = {"hi<think>"}, .thinking_token_budget = 5, .grammar = GrammarSpec{}}, at_once),
+               RequestError);
+}
+
+TEST(RequestBuilder, TheStrictLevelDecidesWhetherAnAutomaticCallIsConstrained) {
+  FrontendConfig config = kParsers;
+  EXPECT_FALSE(build({.prompts = {chat_with_tools(ToolChoice::automatic)}}, config).grammar);
+  EXPECT_TRUE(build({.prompts = {chat_with_tools(ToolChoice::automatic, true)}}, config).grammar);
+  for (const char* level : {"function", "parameter"}) {
+    config.chat.tool_strict_level = level;
+    const std::string tag = build({.prompts = {chat_with_tools(ToolChoice::automatic)}}, config).grammar->spec.text;
+    EXPECT_EQ(tag.find(R"("additionalProperties":false)") != std::string::npos, level[0] == 'p');
+  }
+}
+
+TEST(RequestBuilder, TheChatFlagsReachTheTemplate) {
+  const auto rendered = [](const std::string& source, ChatConfig config) {
+    Conversation chat = chat_with_tools(ToolChoice::none);
+    chat.chat_template = source;
+    config.trust_request_chat_template = true;
+    return build({.prompts = {chat}, .return_prompt_text = true}, {.chat = config}).prompts[0].text;
+  };
+  EXPECT_EQ(rendered("{{ mood }}", {.default_template_kwargs = R"({"mood": "calm"})"}), "calm");
+  EXPECT_EQ(rendered("{{ tools is none }}", {}), "False");
+  EXPECT_EQ(rendered("{{ tools is none }}", {.exclude_tools_when_tool_choice_none = true}), "True");
+  EXPECT_EQ(rendered("{{ messages[0].content is string }}", {.content_format = "string"}), "True");
+  EXPECT_EQ(rendered("{{ messages[0].content is string }}", {.content_format = "openai"}), "False");
 }
 
 struct Collector final : Listener {
@@ -274,7 +446,7 @@ struct Collector final : Listener {
     done.set_value();
   }
 
-  std::map<int, Delta> choices;
+  std::map<int, Whole> choices;
   Usage usage;
   std::optional<Failure> failure;
   std::promise<void> done;
@@ -322,6 +494,104 @@ TEST_F(FrontendTest, T6_AMatchEndsOneChoiceAndItsCount) {
   EXPECT_EQ(result->choices[0].text, "the br");
   EXPECT_EQ(result->choices[1].text, "the red foxthe red fox");
   EXPECT_EQ(result->usage.completion_tokens, 13 + 22);
+}
+
+struct Recorder final : Observer {
+  void on_tokens(const ChoiceRecord&, int count, std::optional<std::chrono::steady_clock::duration> gap) override {
+    (gap ? later_tokens : first_tokens) += count;
+  }
+  void on_choice_end(const ChoiceRecord& choice, ChoiceRecord::End end) override { ends.emplace_back(choice, end); }
+  void on_prompt_end(int n, int longest) override { prompt_end.set_value({n, longest}); }
+
+  int first_tokens = 0;
+  int later_tokens = 0;
+  std::vector<std::pair<ChoiceRecord, ChoiceRecord::End>> ends;
+  std::promise<std::pair<int, int>> prompt_end;
+};
+
+TEST_F(FrontendTest, TheObserverHearsOfEveryTokenAndEnd) {
+  const auto recorder = std::make_shared<Recorder>();
+  frontend_.observe(recorder);
+  generate({.prompts = {Tokens{'a', 'b'}}, .n = 2, .max_tokens = 3});
+  EXPECT_EQ(recorder->prompt_end.get_future().get(), std::pair(2, 3));
+  EXPECT_EQ(std::pair(recorder->first_tokens, recorder->later_tokens), std::pair(2, 4));
+  ASSERT_EQ(recorder->ends.size(), 2U);
+  const auto& [record, end] = recorder->ends[0];
+  EXPECT_EQ(end, ChoiceRecord::End::length);
+  EXPECT_EQ(std::tuple(record.prompt_tokens, record.output_tokens, record.max_tokens), std::tuple(2, 3, 3));
+  EXPECT_TRUE(std::ranges::is_sorted(
+      std::array{record.arrival, record.queued, record.scheduled, record.first_token, record.last_token}));
+}
+
+// Holds every step of its model until `release`.
+class HeldFrontendTest : public testing::Test {
+ protected:
+  ~HeldFrontendTest() override { release(); }
+
+  void release() {
+    held_ = false;
+    held_.notify_all();
+  }
+
+  std::shared_ptr<Collector> start(GenerationRequest request = {.prompts = {Tokens{'a'}}, .max_tokens = 2}) {
+    auto collector = std::make_shared<Collector>();
+    last_ = frontend_.generate(std::move(request), collector);
+    return collector;
+  }
+
+  std::atomic<bool> held_ = true;
+  std::promise<void> running_;
+  ScriptedExecutor executor_{model().capacity, {.on_wait = [this] {
+                               if (!std::exchange(has_run_, true)) running_.set_value();
+                               held_.wait(true);
+                             }}};
+  bool has_run_ = false;
+  Frontend frontend_{*model().tokenizer, model().chat_template, executor_, {.engine = {.max_num_queued_reqs = 2}}};
+  Frontend::GenerationId last_ = 0;
+};
+
+TEST_F(HeldFrontendTest, DrainingRefusesNewWorkAndFinishesTheOld) {
+  const auto old = start();
+  frontend_.drain();
+  EXPECT_EQ(frontend_.open_generations(), 1);
+  const auto late = start();
+  late->done.get_future().wait();
+  EXPECT_EQ(late->failure->kind, Failure::Kind::unavailable);
+  release();
+  old->done.get_future().wait();
+  EXPECT_FALSE(old->failure);
+  while (frontend_.open_generations() > 0) std::this_thread::yield();
+}
+
+TEST_F(HeldFrontendTest, AFullQueueIsUnavailableAndACancelIsAnAbort) {
+  const auto recorder = std::make_shared<Recorder>();
+  frontend_.observe(recorder);
+  start();
+  const Frontend::GenerationId first = last_;
+  running_.get_future().wait();
+  const auto refused = start({.prompts = {Tokens{'a'}}, .n = 2});
+  refused->done.get_future().wait();
+  EXPECT_EQ(refused->failure->kind, Failure::Kind::unavailable);
+  frontend_.cancel(first);
+  EXPECT_EQ(recorder->prompt_end.get_future().get(), std::pair(1, 0));
+  ASSERT_EQ(recorder->ends.size(), 1U);
+  EXPECT_EQ(recorder->ends[0].second, ChoiceRecord::End::abort);
+}
+
+TEST(Frontend, WorkThatWaitsForThePoolIsBounded) {
+  ScriptedExecutor executor(model().capacity);
+  std::promise<Outcome<Tokens>> first;
+  std::promise<void> release;
+  Frontend frontend(*model().tokenizer, model().chat_template, executor, {.max_pending_requests = 1});
+  frontend.tokenize("hi", {}, [&](Outcome<Tokens> tokens) {
+    first.set_value(std::move(tokens));
+    release.get_future().wait();
+  });
+  EXPECT_EQ(std::get<Tokens>(first.get_future().get()), (Tokens{kBos, 'h', 'i'}));
+  std::optional<Failure::Kind> refusal;
+  frontend.detokenize({'a'}, [&](const Outcome<std::string>& text) { refusal = std::get<Failure>(text).kind; });
+  EXPECT_EQ(refusal, Failure::Kind::unavailable);
+  release.set_value();
 }
 
 TEST_F(FrontendTest, RefusesOnceClosed) {

@@ -153,7 +153,7 @@ std::optional<std::string> make_constraint(const ParserOptions& options, const T
                                            bool after_reasoning) {
   const bool named = options.tool_choice == ToolChoice::named, forced = is_forced(options.tool_choice);
   Allowed allowed{.several = options.parallel_tool_calls && !named};
-  bool strict = false;
+  bool strict = options.strict_calls;
   for (const auto& [name, tool] : tools) {
     if (!named || name == options.tool_name) allowed.tools.push_back(&tool);
     strict = strict || tool.schema;

@@ -29,6 +29,7 @@ struct ParserOptions {
   std::string tool_name;                      // for `named`
   bool parallel_tool_calls = true;            // false keeps only the first call
   bool strict_arguments = false;              // treat every tool as `strict`
+  bool strict_calls = false;                  // constrain the form of calls even if no tool is `strict`
 };
 
 // Where the prompt leaves the model.

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "frontend/frontend.h"
+#include "frontend/generation.h"
+
+namespace quire {
+
+// Throws RequestError for a default that no request could have.
+void check_defaults(const SamplingDefaults& defaults);
+
+// Checks a request's sampling fields, and fills the gaps from `defaults`. The seed, `min_tokens` and the thinking
+// budget are left out. Throws RequestError.
+SamplingParams make_sampling(const GenerationRequest& request, const SamplingDefaults& defaults,
+                             const Tokenizer& tokenizer, const Capacity& capacity);
+
+}  // namespace quire
