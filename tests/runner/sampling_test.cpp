@@ -116,7 +116,7 @@ class Sampling : public OnDevice {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, Sampling, testing::Values(kCpu, kCuda), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, Sampling, testing::Values(kCpu, kCpuFp8, kCuda), testing::PrintToStringParamName());
 
 TEST_P(Sampling, RulesSurvivePreemptionAndOverlap) {
   std::vector<Request> requests = ruled_requests();
