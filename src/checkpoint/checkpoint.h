@@ -30,6 +30,8 @@ class Checkpoint {
   const ModelConfig& config() const { return config_; }
   const Quantization& quantization() const { return quantization_; }
 
+  bool has_weights() const { return !files_.empty(); }
+
   // Sorted. With an index, these are the tensors that it lists.
   std::vector<std::string> names() const;
   bool contains(std::string_view name) const { return tensors_.contains(name); }

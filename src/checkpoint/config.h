@@ -64,6 +64,9 @@ struct GenerationConfig {
   std::optional<float> top_p;
   std::optional<float> min_p;
   std::optional<float> repetition_penalty;  // empty also when it is 1, which changes nothing
+  std::optional<float> presence_penalty;
+  std::optional<float> frequency_penalty;
+  std::optional<bool> skip_special_tokens;
   std::optional<int> max_new_tokens;
   bool max_new_tokens_is_cap = false;  // the operator set it, so it binds requests; otherwise it is only a default
 };

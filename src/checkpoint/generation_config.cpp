@@ -31,9 +31,23 @@ std::optional<float> real(const Json& value, bool zero_allowed, double highest) 
   return static_cast<float>(number);
 }
 
+std::optional<float> penalty(const Json& value) {
+  if (!value) return {};
+  if (value.number() < -2 || value.number() > 2) value.reject("from -2 to 2");
+  return static_cast<float>(value.number());
+}
+
 Json read_overrides(std::string_view text) {
-  constexpr std::string_view kKeys[] = {"temperature",        "top_k",          "top_p",       "min_p",
-                                        "repetition_penalty", "max_new_tokens", "eos_token_id"};
+  constexpr std::string_view kKeys[] = {"temperature",
+                                        "top_k",
+                                        "top_p",
+                                        "min_p",
+                                        "repetition_penalty",
+                                        "presence_penalty",
+                                        "frequency_penalty",
+                                        "skip_special_tokens",
+                                        "max_new_tokens",
+                                        "eos_token_id"};
   if (text.empty()) return {};
   Json overrides = Json::parse(text, "--override-generation-config");
   for (const auto& [key, value] : overrides.members()) {
@@ -62,6 +76,9 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder, con
   config.min_p = real(json["min_p"], true, 1);
   config.repetition_penalty = real(json["repetition_penalty"], false, 1e6);
   if (config.repetition_penalty == 1.0F) config.repetition_penalty.reset();
+  config.presence_penalty = penalty(json["presence_penalty"]);
+  config.frequency_penalty = penalty(json["frequency_penalty"]);
+  if (const Json skip = json["skip_special_tokens"]) config.skip_special_tokens = skip.boolean(true);
   if (const Json top_k = json["top_k"]) config.top_k = std::max(0, static_cast<int>(top_k.integer(-1, kLargest)));
   if (const Json limit = json["max_new_tokens"]) {
     config.max_new_tokens = static_cast<int>(limit.integer(1, kLargest));

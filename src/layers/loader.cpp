@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <random>
 #include <span>
 #include <utility>
 
@@ -11,6 +12,8 @@
 
 namespace quire {
 namespace {
+
+constexpr float kRandomWeight = 0.02F;  // small enough that no activation leaves float16's range
 
 // Stored by some producers, but of no effect on the result.
 bool is_spare(const Checkpoint& checkpoint, std::string_view name) {
@@ -34,7 +37,28 @@ std::string list_ranges(const std::vector<int>& numbers) {
 
 }  // namespace
 
+Tensor Loader::random_tensor(const Shape& shape, DType dtype) {
+  Tensor tensor{nullptr, dtype, 1, 1};
+  for (const int64_t size : shape) tensor.rows *= std::exchange(tensor.cols, size);
+  auto& buffers = noise_[dtype];
+  if (buffers.empty() || std::ssize(buffers.back()) < tensor.bytes()) {
+    // One stretch is repeated. Its length is a prime, so that a matrix's rows differ.
+    std::vector<float> values(1'000'003);
+    std::minstd_rand random(1);
+    std::uniform_real_distribution<float> spread(-kRandomWeight, kRandomWeight);
+    for (float& value : values) value = spread(random);
+    std::vector<std::byte> stretch(values.size() * size_of(dtype));
+    from_floats(values, dtype, stretch.data());
+    std::vector<std::byte>& buffer = buffers.emplace_back();
+    buffer.reserve(tensor.bytes() + stretch.size());
+    while (std::ssize(buffer) < tensor.bytes()) buffer.insert(buffer.end(), stretch.begin(), stretch.end());
+  }
+  tensor.data = buffers.back().data();
+  return tensor;
+}
+
 Tensor Loader::take(const std::string& name, const Shape& shape, bool fp8) {
+  if (!checkpoint_.has_weights()) return random_tensor(shape, fp8 ? DType::e4m3 : DType::bf16);
   const Tensor tensor = checkpoint_.get(name, shape);
   if (tensor.dtype == DType::i32 || (tensor.dtype == DType::e4m3) != fp8) {
     fail("tensor {} is stored as {}, but config.json and Quire expect {}", name, tensor.dtype,
@@ -52,6 +76,7 @@ Buffer Loader::upload(const std::string& name, const Shape& shape, DType dtype) 
 }
 
 std::vector<float> Loader::take_scales(const std::string& name, int64_t count) {
+  if (!checkpoint_.has_weights()) return std::vector(count, 1.0F);
   taken_.insert(name);
   return read_scales(checkpoint_, name, count);
 }
@@ -75,6 +100,7 @@ void Loader::record_choice(std::string_view module, std::string choice) {
 }
 
 void Loader::finish() const {
+  if (!checkpoint_.has_weights()) log::warning("The weights are random, so the output means nothing");
   std::vector<std::string> unused = checkpoint_.names();
   std::erase_if(unused, [&](const std::string& name) { return taken_.contains(name) || is_spare(checkpoint_, name); });
   if (!unused.empty()) {

@@ -20,6 +20,7 @@ struct Precision {
 };
 
 // What layers load themselves through. It keeps account of the tensors that they take and the kernels that they get.
+// For a checkpoint that was opened without weights, it makes random ones.
 class Loader {
  public:
   Loader(Backend& backend, const Checkpoint& checkpoint, Precision precision)
@@ -41,10 +42,14 @@ class Loader {
   void finish() const;
 
  private:
+  Tensor random_tensor(const Shape& shape, DType dtype);
+
   Backend& backend_;
   const Checkpoint& checkpoint_;
   Precision precision_;
   std::set<std::string, std::less<>> taken_;
+  // Random tensors share these. A larger one is added, never grown, since views of the others are still in use.
+  std::map<DType, std::vector<std::vector<std::byte>>> noise_;
   // A module's name with `*` for its layer's number, then a choice, then the layers that got it.
   std::map<std::string, std::map<std::string, std::vector<int>>> choices_;
 };

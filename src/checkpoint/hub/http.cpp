@@ -164,13 +164,15 @@ HttpResponse::HttpResponse(const HttpRequest& request) {
   if (proxy && url.tls) open_tunnel(state_->connection, *proxy, url);
   if (url.tls) state_->connection.start_tls(url);
 
+  const char* method = request.head ? "HEAD" : request.body.empty() ? "GET" : "POST";
   const bool relayed = proxy && !url.tls;
   std::string text = fmt::format(
       "{} {}{} HTTP/1.1\r\nHost: {}\r\nUser-Agent: quire/{}\r\nAccept-Encoding: identity\r\nConnection: close\r\n{}",
-      request.head ? "HEAD" : "GET", relayed ? url.origin() : "", url.target, url.authority(), version(),
+      method, relayed ? url.origin() : "", url.target, url.authority(), version(),
       relayed ? proxy_headers(*proxy) : "");
   for (const auto& [name, value] : request.headers) text += fmt::format("{}: {}\r\n", name, value);
-  state_->connection.send(text + "\r\n");
+  if (!request.body.empty()) text += fmt::format("Content-Length: {}\r\n", request.body.size());
+  state_->connection.send(text + "\r\n" + request.body);
   state_->parser.skip(request.head);
   state_->connection.read_header(state_->parser);
 }

@@ -34,9 +34,10 @@ class Interrupted : public Unavailable {
 
 struct HttpRequest {
   Url url;
-  bool head = false;  // or else GET
+  bool head = false;  // or else GET, or POST if there is a body
   std::vector<std::pair<std::string, std::string>> headers;
   std::chrono::milliseconds timeout{10'000};  // of each wait, not of the whole
+  std::string body;
 };
 
 // One request on a connection of its own, through the environment's proxy. Certificates are always verified, against
