@@ -1,7 +1,9 @@
-quire_module(app USES checkpoint cpu cuda engine frontend models runner server step text EXCLUDE "/main\\.cpp$")
+quire_module(app USES checkpoint cpu cuda engine frontend models runner server step text LIBRARIES deps_yaml
+             EXCLUDE "/main\\.cpp$")
 
-# It runs once, so CLI11 is not worth the compiler's time.
-set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# They run once, so they are not worth the optimizer's time.
+set_source_files_properties(command_line.cpp config_file.cpp flag_parser.cpp model_flags.cpp server_flags.cpp
+                            PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(quire main.cpp)
 target_link_libraries(quire PRIVATE quire_app)

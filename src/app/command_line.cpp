@@ -1,174 +1,75 @@
 #include "app/command_line.h"
 
-#include <CLI/CLI.hpp>
-
 #include <algorithm>
-#include <cctype>
-#include <functional>
-#include <limits>
 #include <optional>
+#include <span>
 #include <utility>
 
-#include "app/flag_values.h"
+#include "app/flags.h"
 #include "base/error.h"
 #include "base/version.h"
 
 namespace quire {
 namespace {
 
-using Text = const std::string&;
-using Reader = std::function<void(Text)>;
+constexpr const char* kDefaultModel = "Qwen/Qwen3-0.6B";
 
-constexpr int64_t kMostInt64 = std::numeric_limits<int64_t>::max();
-
-void read_named(Text name, Text value, const Reader& read) {
-  try {
-    read(value);
-  } catch (const Error& error) {
-    fail("{}: {}", name, error.what());
-  }
-}
-
-template <class T>
-Reader store(T& target) {
-  return [&target](Text value) { target = value; };
-}
-
-template <class T>
-Reader integer(T& target, int64_t least, int64_t most = kMostInt) {
-  return [&target, least, most](Text value) { target = parse_integer(value, least, most); };
-}
-
-template <class T>
-Reader size(T& target, int64_t most = kMostInt) {
-  return [&target, most](Text value) { target = parse_size(value, most); };
-}
-
-// The flags under one heading of the help.
-struct Group {
-  CLI::App& app;
-  std::string title;
-
-  CLI::Option* add(Text names, Text kind, Text help, const Reader& read) const {
-    const std::string name = names.substr(names.rfind(',') + 1);
-    const Reader named = [name, read](Text value) { read_named(name, value, read); };
-    return app.add_option_function<std::string>(names, named, help)->type_name(kind)->take_last()->group(title);
-  }
-
-  // `--name` and `--no-name`.
-  void toggle(Text name, Text help, bool& target) const {
-    app.add_flag(fmt::format("--{0},!--no-{0}", name), target, help)->take_last()->group(title);
-  }
+struct CommandName {
+  std::string_view name;
+  std::string_view arguments;
+  std::string_view purpose;
 };
 
-void add_source(CLI::App& app, ModelSource& source) {
-  const Group group{app, "Files"};
-  group.add("MODEL,--model", "", "A folder, or a Hugging Face id", store(source.model))->required();
-  group.add("--tokenizer", "MODEL", "Take the tokenizer and chat template from here", store(source.tokenizer));
-  group.add("--revision", "NAME", "A branch, tag or commit on the Hub (main)", store(source.revision));
-  group.add("--tokenizer-revision", "NAME", "The same for the tokenizer (--revision)",
-            store(source.tokenizer_revision));
-  group.add("--download-dir", "FOLDER", "The cache for downloads (Hugging Face's)", store(source.download_dir));
-  group.add("--hf-token", "TOKEN", "For private models (HF_TOKEN, or the stored login)", store(source.hf_token))
-      ->expected(0, 1);
-  group.add("--hf-overrides", "JSON", "Replace keys of config.json", store(source.hf_overrides));
-}
-
-void add_numerics(CLI::App& app, ModelOptions& model) {
-  using enum DType;
-  using Type = std::optional<DType>;
-  const Group group{app, "Device and precision"};
-  group.add("--device", "NAME", "auto, cuda or cpu (auto: a GPU if there is one)", [&model](Text value) {
-    model.device =
-        parse_choice<Device>(value, {{"auto", Device::automatic}, {"cuda", Device::cuda}, {"cpu", Device::cpu}});
-  });
-  group.add("--dtype", "TYPE", "auto, bfloat16, float16 or float32 (auto)", [&model](Text value) {
-    model.dtype = parse_choice<Type>(
-        value, {{"auto", {}}, {"bfloat16", bf16}, {"float16", f16}, {"half", f16}, {"float32", f32}, {"float", f32}});
-  });
-  group.add("-q,--quantization", "NAME", "fp8 quantizes a 16-bit checkpoint at load (none: as stored)",
-            [&model](Text value) {
-              model.quantization = parse_choice<std::string_view>(
-                  value == "None" ? "none" : value,
-                  {{"none", ""}, {"fp8", "fp8"}, {"compressed-tensors", "compressed-tensors"}});
-            });
-  group.add("--kv-cache-dtype", "TYPE", "auto, fp8, bfloat16 or float16 (auto)", [&model](Text value) {
-    model.kv_cache_dtype = parse_choice<Type>(
-        value, {{"auto", {}}, {"fp8", e4m3}, {"fp8_e4m3", e4m3}, {"bfloat16", bf16}, {"float16", f16}});
-  });
-  group.toggle("enforce-eager", "Use no CUDA graphs (off)", model.enforce_eager);
-}
-
-void add_capacity(CLI::App& app, ModelOptions& model) {
-  const Group memory{app, "Memory"};
-  memory.add("--max-model-len", "SIZE", "Prompt plus output; auto is the most that fits", [&model](Text value) {
-    model.max_model_len = value == "auto" || value == "-1" ? ModelOptions::kLongestThatFits : parse_size(value);
-  });
-  memory.add("--gpu-memory-utilization", "SHARE", "The share of the GPU's memory to use, up to 1",
-             [&model](Text value) { model.gpu_memory_utilization = parse_share(value); });
-  memory.add("--kv-cache-memory-bytes", "SIZE", "The cache's size in bytes",
-             size(model.kv_cache_memory_bytes, kMostInt64));
-  memory.add("--num-gpu-blocks-override", "N", "The cache's size in blocks", integer(model.num_gpu_blocks_override, 1));
-  memory.add("--block-size", "N", "Tokens in a cache block", integer(model.block_size, 1));
-
-  const Group steps{app, "Scheduling"};
-  steps.add("--max-num-seqs", "N", "The most sequences in a step", integer(model.max_num_seqs, 1));
-  steps.add("--max-num-batched-tokens", "SIZE", "The most tokens in a step", size(model.max_num_batched_tokens));
-  steps.toggle("enable-prefix-caching", "Reuse the cache of an earlier prompt (on)", model.enable_prefix_caching);
-  steps.toggle("enable-chunked-prefill", "Split long prompts over steps (on)", model.enable_chunked_prefill);
-  steps.toggle("async-scheduling", "Plan a step while the last one runs (on)", model.async_scheduling);
-}
-
-void add_model(CLI::App& app, ModelSource& source, ModelOptions& model) {
-  add_source(app, source);
-  add_numerics(app, model);
-  add_capacity(app, model);
-  app.footer(
-      "A SIZE may end in k, m, g or t (powers of 1000) or in K, M, G or T (powers of 1024).\n"
-      "Other vLLM flags are accepted with a notice if they change nothing, and refused by name otherwise.");
-}
-
-// vLLM has two ways to turn the access log off.
-struct AccessLog {
-  bool disabled = false;
-  bool level_hides_it = false;
+constexpr CommandName kCommands[] = {
+    {"serve", "[MODEL] [FLAG...]", "Serve a model over HTTP"},
+    {"chat", "[FLAG...]", "Talk to the model of a running server"},
+    {"complete", "[FLAG...]", "Have the model of a running server continue a text"},
+    {"run-batch", "[MODEL] -i IN -o OUT [FLAG...]", "Answer a file of requests, without a server"},
+    {"perplexity", "MODEL FILE [FLAG...]", "Score a text, or compare two configurations on it"},
 };
 
-void add_serve(CLI::App& app, ServeOptions& options, AccessLog& access_log) {
-  ServerConfig& server = options.server;
-  const Group http{app, "Server"};
-  http.add("--host", "ADDRESS", "Listen on this address only (all)", store(server.host));
-  http.add("--port", "N", "0 picks a free port (8000)", integer(server.port, 0, 65535));
-  const std::function set_names = [&server](const std::vector<std::string>& names) { server.model_names = names; };
-  app.add_option_function("--served-model-name", set_names, "The names that requests may use (MODEL)")
-      ->type_name("NAME")
-      ->trigger_on_parse()
-      ->group(http.title);
-  http.toggle("enable-prompt-tokens-details", "Report cached tokens in usage (off)",
-              server.reply.prompt_tokens_details);
-  http.toggle("disable-uvicorn-access-log", "Log no line for each request (off)", access_log.disabled);
-  http.add("--uvicorn-log-level", "LEVEL", "warning and above log no line for each request", [&access_log](Text value) {
-    access_log.level_hides_it = parse_choice<bool>(
-        value,
-        {{"trace", false}, {"debug", false}, {"info", false}, {"warning", true}, {"error", true}, {"critical", true}});
-  });
+constexpr std::string_view kSpellingHelp = R"(
+Defaults are in parentheses. A switch --x is turned off by --no-x. A JSON flag also takes --x.key VALUE.
+A SIZE may end in k, m, g or t (powers of 1000) or in K, M, G or T (powers of 1024).
+--help=WORD searches the flags. --help=all adds those of vLLM that get a notice or are refused.
+)";
 
-  const Group generation{app, "Generation"};
-  generation.add("--seed", "N", "For requests that bring none (0)", integer(options.seed, 0, kMostInt64));
-  generation.add("--max-logprobs", "N", "The most that a request may ask for (20)",
-                 integer(options.model.max_logprobs, -1));
-  generation.add("--generation-config", "SOURCE", "Sampling defaults: auto (the model's), vllm (none) or a folder",
-                 store(options.generation_config));
-  generation.add("--override-generation-config", "JSON", "Replace sampling defaults",
-                 store(options.override_generation_config));
-  generation.add("--chat-template", "TEMPLATE", "A Jinja file, or its text (the model's)",
-                 store(options.chat_template));
-  add_model(app, options.source, options.model);
+log::Level parse_level(Text value) {
+  using enum log::Level;
+  return parse_choice<log::Level>(
+      lower_case(value),
+      {{"debug", debug}, {"info", info}, {"warning", warning}, {"error", error}, {"critical", error}});
 }
 
-void add_perplexity(CLI::App& app, PerplexityOptions& options, std::optional<std::string>& compare) {
+void add_batch_flags(FlagParser& parser, BatchOptions& options) {
+  const auto path = [](std::string& target) -> Reader {
+    return [&target](Text value) {
+      if (value.find("://") != value.npos) fail("a URL is not supported: give a file's path");
+      target = value;
+    };
+  };
+  const FlagGroup group{parser, "Batch"};
+  group.add("--input-file -i", "FILE", "A request on each line, in OpenAI's batch format", path(options.input));
+  group.add("--output-file -o", "FILE", "Gets a reply on each line, in the same order", path(options.output));
+  group.add("--max-inflight", "N", "The most requests open at once (twice --max-num-seqs, at least 1024)",
+            integer(options.max_inflight, 1));
+}
+
+void add_client_flags(FlagParser& parser, ClientOptions& options) {
+  const FlagGroup group{parser, "Client"};
+  group.add("--url", "URL", fmt::format("The server's API ({})", options.url), store(options.url));
+  group.add("--model-name", "NAME", "The model to ask for (the server's first)", store(options.model));
+  group.add("--api-key", "KEY", "The server's key (OPENAI_API_KEY)", store(options.api_key));
+  if (options.chat)
+    group.add("--system-prompt", "TEXT", "Opens the conversation", store(options.system_prompt), Takes::text);
+  group.add("--max-tokens", "N", "The most tokens in a reply (the server's default)", integer(options.max_tokens, 1));
+  group.add("--quick -q", "TEXT", "Send this, print the reply and end", store(options.quick), Takes::text);
+  group.toggle("--stats", "Print the latency and the speed after each reply (off)", options.stats);
+}
+
+void add_scoring_flags(FlagParser& parser, PerplexityOptions& options) {
   PerplexityRun& run = options.first;
-  const Group group{app, "Scoring"};
+  const FlagGroup group{parser, "Scoring"};
   group.add("--window", "SIZE", "Tokens in each window (1024)", [&options](Text value) {
     options.window = static_cast<int>(parse_size(value));
     if (options.window < 2) fail("a window needs at least 2 tokens");
@@ -182,117 +83,191 @@ void add_perplexity(CLI::App& app, PerplexityOptions& options, std::optional<std
   });
   group.add("--batch-size", "N", "Windows that run together (1)", integer(run.batch_size, 1));
   group.add("--save-logits", "OUT.npy", "Write float32 logits, [positions, vocabulary]", store(run.save_logits));
-  group.add("--compare", "FLAGS", "Run again with these flags added, and report the difference", store(compare));
-  group.toggle("json", "Print one JSON object (off)", options.json);
-  add_model(app, run.source, run.model);
-  group.add("FILE", "", "A text in UTF-8", store(options.file))->required();
+  group.add(
+      "--compare", "FLAGS", "Run again with these flags added, and report the difference", [](Text) {}, Takes::text);
+  group.toggle("--json", "Print one JSON object (off)", options.json);
 }
 
-// Reads the flags alone. The value of --compare is left in `compare`.
-Command parse_flags(const std::vector<std::string>& words, std::optional<std::string>& compare) {
-  Command command;
-  std::vector<std::string> rest = sift_flags(words, command.notices);
+// Reads one command's words. The environment sets the defaults, so a flag beats a variable.
+class CommandReader {
+ public:
+  CommandReader(const CommandName& name, std::span<const std::string> words, Environment environment)
+      : name_(name), words_(words.begin(), words.end()), environment_(std::move(environment)) {}
 
-  CLI::App app("Quire serves large language models over the OpenAI API.", "quire");
-  app.set_version_flag("-v,--version", fmt::format("quire {}", version()));
-  app.require_subcommand(0, 1);
-  app.allow_extras();
-  app.get_formatter()->column_width(40);
-  app.get_formatter()->right_column_width(76);
-  app.get_formatter()->footer_paragraph_width(116);
-  app.get_formatter()->enable_default_flag_values(false);
-  ServeOptions serve;
-  AccessLog access_log;
-  CLI::App& serve_app = *app.add_subcommand("serve", "Serve a model over HTTP");
-  add_serve(serve_app, serve, access_log);
-  PerplexityOptions perplexity;
-  CLI::App& perplexity_app = *app.add_subcommand("perplexity", "Score a text, or compare two configurations on it");
-  add_perplexity(perplexity_app, perplexity, compare);
-
-  try {
-    std::ranges::reverse(rest);  // CLI11 takes words from the back
-    app.parse(rest);
-  } catch (const CLI::CallForHelp&) {
-    return {.action = app.help()};
-  } catch (const CLI::CallForVersion&) {
-    return {.action = app.version() + "\n"};
-  } catch (const CLI::ParseError& error) {
-    fail("{}; see --help", error.what());
+  Command read() && {
+    if (name_.name == "serve") read_serve();
+    if (name_.name == "chat" || name_.name == "complete") read_client();
+    if (name_.name == "run-batch") read_batch();
+    if (name_.name == "perplexity") read_perplexity();
+    return std::move(command_);
   }
 
-  const bool chosen = serve_app.parsed() || perplexity_app.parsed();
-  std::vector<std::string> extras = app.remaining(/*recurse=*/true);
-  std::erase(extras, "--");
-  if (!extras.empty()) {
-    const std::string& word = extras.front();
-    if (word.starts_with('-')) fail("unknown flag {}; see --help", word.substr(0, word.find('=')));
-    if (chosen) fail("unexpected argument '{}'; see --help", word);
-    fail("unknown command '{}'; the commands are serve and perplexity", word);
+ private:
+  // Returns the words that belong to no flag, or nothing if help was asked for.
+  std::optional<Words> take_flags(bool runs_model) {
+    if (runs_model) {
+      FlagGroup{parser_, "Files"}.add("--config", "FILE", "Flags in YAML, which those on the command line beat",
+                                      [](Text) {});
+      FlagGroup{parser_, "Logs"}.add("--log-level", "LEVEL",
+                                     "debug, info, warning or error (VLLM_LOGGING_LEVEL, or info)",
+                                     [this](Text value) { command_.log_level = parse_level(value); });
+      add_vllm_flags(parser_, /*batch=*/name_.name == "run-batch");
+    }
+    const auto end = std::ranges::find(words_, "--");
+    const auto help = std::find_if(
+        words_.begin(), end, [](Text word) { return word == "-h" || word == "--help" || word.starts_with("--help="); });
+    if (help == end) return parser_.take(words_);
+
+    const bool searching = help->find('=') != help->npos;
+    std::string keyword = searching ? lower_case(help->substr(help->find('=') + 1)) : "";
+    std::ranges::replace(keyword, '_', '-');
+    if (keyword == "all") keyword.clear();
+    command_.action = fmt::format("{}.\n\nUsage: quire {} {}\n{}{}{}", name_.purpose, name_.name, name_.arguments,
+                                  parser_.help(keyword), runs_model && searching ? vllm_flags_help(keyword) : "",
+                                  runs_model ? kSpellingHelp : "");
+    return std::nullopt;
   }
-  if (!chosen) fail("name a command, serve or perplexity; see --help");
 
-  serve.server.model = serve.source.model;
-  serve.server.access_log = !access_log.disabled && !access_log.level_hides_it;
-  if (serve_app.parsed()) command.action = std::move(serve);
-  if (perplexity_app.parsed()) command.action = std::move(perplexity);
-  return command;
-}
-
-// The second run is what the same command line gives with `flags` after it.
-void add_second_run(Command& command, std::vector<std::string> words, Text flags) {
-  const std::vector<std::string> added = split_words(flags);
-  words.insert(std::ranges::find(words, "--"), added.begin(), added.end());
-  std::optional<std::string> compare;
-  Command again = parse_flags(words, compare);
-  auto& options = std::get<PerplexityOptions>(command.action);
-  auto* second = std::get_if<PerplexityOptions>(&again.action);
-  if (!second || compare != flags || second->window != options.window || second->max_tokens != options.max_tokens ||
-      second->json != options.json) {
-    fail("it cannot hold --window, --max-tokens, --json, --help or --compare, which are for both runs");
+  static void refuse_extra(const Words& rest, size_t wanted) {
+    if (rest.size() > wanted) fail("unexpected argument '{}'; see --help", rest[wanted]);
   }
-  const auto full = [](const std::filesystem::path& path) { return weakly_canonical("." / path); };
-  if (full(second->first.save_logits) == full(options.first.save_logits)) second->first.save_logits.clear();
-  options.second = std::move(second->first);
-  command.notices = std::move(again.notices);
-}
 
-void read_environment(Command& command, Environment environment) {
-  const auto take = [&](Text name, const Reader& read) {
-    const auto entry = environment.extract(name);
-    if (entry && !entry.mapped().empty()) read_named(name, entry.mapped(), read);
-  };
-  const auto upper = [](std::string text) {
-    std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::toupper(c); });
-    return text;
-  };
-  auto* const serve = std::get_if<ServeOptions>(&command.action);
-  auto* const perplexity = std::get_if<PerplexityOptions>(&command.action);
+  void variable(Text name, const Reader& read) {
+    const auto entry = environment_.extract(name);
+    if (entry && !entry.mapped().empty()) read_named(name, [&] { read(entry.mapped()); });
+  }
 
-  take("VLLM_LOGGING_LEVEL", [&](Text value) {
-    using enum log::Level;
-    command.log_level = parse_choice<log::Level>(
-        upper(value), {{"DEBUG", debug}, {"INFO", info}, {"WARNING", warning}, {"ERROR", error}, {"CRITICAL", error}});
-  });
-  take("VLLM_ALLOW_LONG_MAX_MODEL_LEN", [&](Text value) {
-    const bool allow = parse_choice<bool>(upper(value), {{"0", false}, {"1", true}, {"FALSE", false}, {"TRUE", true}});
-    (serve ? serve->model : perplexity->first.model).allow_long_max_model_len = allow;
-    if (perplexity && perplexity->second) perplexity->second->model.allow_long_max_model_len = allow;
-  });
-  take("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", [&](Text value) {
-    if (serve) serve->server.keep_alive_seconds = static_cast<int>(parse_integer(value, 1));
-  });
-  sift_environment(environment, /*serving=*/serve != nullptr, command.notices);
+  // Reads the variables, the file and the flags of a command that runs a model.
+  void read_settings(const Words& rest, ModelOptions& model, FrontendConfig& frontend, ServerConfig& server) {
+    refuse_extra(rest, 1);
+    variable("VLLM_LOGGING_LEVEL", [&](Text value) { command_.log_level = parse_level(value); });
+    variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN",
+             [&](Text value) { model.allow_long_max_model_len = parse_switch(value); });
+    variable("VLLM_MAX_STOP_STRINGS", integer(frontend.max_stop_strings, 0));
+    variable("VLLM_API_KEY", [&](Text value) { server.api_keys = {value}; });
+    variable("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", integer(server.keep_alive_seconds, 1));
+    variable("VLLM_HTTP_MAX_REQUEST_BODY_SIZE",
+             size(server.limits.body_bytes, static_cast<int64_t>(server.limits.total_body_bytes)));
+    variable("VLLM_SERVER_DEV_MODE", [&](Text value) { server.dev_mode = parse_switch(value); });
+    variable("VLLM_LOG_STATS_INTERVAL", [&](Text value) { server.stats_interval = parse_seconds(value); });
+
+    if (!rest.empty()) parser_.offer("--model", rest[0]);
+    if (const auto path = parser_.given("--config")) parser_.offer_file(*path);
+    parser_.read();
+    sift_environment(environment_, /*serving=*/name_.name != "perplexity", command_.notices);
+  }
+
+  bool read_serving(ServeOptions& options) {
+    options.source.model = kDefaultModel;
+    add_model_flags(parser_, options.source, options.model);
+    add_generation_flags(parser_, options);
+    const std::optional<Words> rest = take_flags(/*runs_model=*/true);
+    if (!rest) return false;
+    if (const auto model = parser_.given("--model"); model && !rest->empty() && *model != rest->front()) {
+      fail("unexpected argument '{}' beside --model {}", rest->front(), *model);
+    }
+    read_settings(*rest, options.model, options.frontend, options.server);
+    options.server.model = options.source.model;
+    return true;
+  }
+
+  void read_serve() {
+    ServeOptions options;
+    add_server_flags(parser_, options);
+    if (read_serving(options)) command_.action = std::move(options);
+  }
+
+  void read_batch() {
+    BatchOptions options;
+    add_batch_flags(parser_, options);
+    if (!read_serving(options.serve)) return;
+    if (options.input.empty() || options.output.empty()) fail("run-batch needs -i IN and -o OUT; see --help");
+    command_.action = std::move(options);
+  }
+
+  void read_client() {
+    ClientOptions options{.chat = name_.name == "chat"};
+    add_client_flags(parser_, options);
+    const std::optional<Words> rest = take_flags(/*runs_model=*/false);
+    if (!rest) return;
+    refuse_extra(*rest, 0);
+    parser_.read();
+    if (options.api_key.empty()) variable("OPENAI_API_KEY", store(options.api_key));
+    command_.action = std::move(options);
+  }
+
+  void read_perplexity(bool second_run = false) {
+    const Environment environment = environment_;
+    PerplexityOptions options;
+    add_scoring_flags(parser_, options);
+    add_model_flags(parser_, options.first.source, options.first.model);
+    std::optional<Words> rest = take_flags(/*runs_model=*/true);
+    if (!rest) return;
+    refuse_extra(*rest, 2);
+    if (rest->empty()) fail("perplexity needs a MODEL and a FILE; see --help");
+    options.file = rest->back();
+    rest->pop_back();
+    ServeOptions unused;
+    read_settings(*rest, options.first.model, unused.frontend, unused.server);
+    if (options.first.source.model.empty()) fail("perplexity needs a MODEL and a FILE; see --help");
+    if (const auto flags = parser_.given("--compare"); flags && !second_run) {
+      read_named("--compare", [&] { add_second_run(options, *flags, environment); });
+    }
+    command_.action = std::move(options);
+  }
+
+  // The second run is what the same command line gives with `flags` after it.
+  void add_second_run(PerplexityOptions& options, Text flags, const Environment& environment) {
+    Words words = words_;
+    const Words added = split_words(flags);
+    words.insert(std::ranges::find(words, "--"), added.begin(), added.end());
+    CommandReader again(name_, words, environment);
+    again.read_perplexity(/*second_run=*/true);
+    auto* second = std::get_if<PerplexityOptions>(&again.command_.action);
+    if (!second || again.parser_.given("--compare") != flags || second->window != options.window ||
+        second->max_tokens != options.max_tokens || second->json != options.json) {
+      fail("it cannot hold --window, --max-tokens, --json, --help or --compare, which are for both runs");
+    }
+    const auto full = [](const std::filesystem::path& path) { return weakly_canonical("." / path); };
+    if (full(second->first.save_logits) == full(options.first.save_logits)) second->first.save_logits.clear();
+    options.second = std::move(second->first);
+    command_.notices = std::move(again.command_.notices);
+  }
+
+  const CommandName& name_;
+  Words words_;
+  Environment environment_;
+  Command command_;
+  FlagParser parser_{command_.notices};
+};
+
+std::string overview() {
+  std::string text =
+      "Quire serves large language models over the OpenAI API.\n\nUsage: quire COMMAND [FLAG...]\n\nCommands:\n";
+  for (const CommandName& command : kCommands) text += fmt::format("  {:<14}{}\n", command.name, command.purpose);
+  return text + "\n`quire COMMAND --help` lists a command's flags, and `quire --version` prints the version.\n";
 }
 
 }  // namespace
 
 Command parse_command_line(const std::vector<std::string>& words, Environment environment) {
-  std::optional<std::string> compare;
-  Command command = parse_flags(words, compare);
-  if (std::holds_alternative<std::string>(command.action)) return command;
-  if (compare) read_named("--compare", *compare, [&](Text flags) { add_second_run(command, words, flags); });
-  read_environment(command, std::move(environment));
-  return command;
+  if (words.empty()) fail("name a command; see --help");
+  Text first = words.front();
+  if (first == "-h" || first == "--help") return {.action = overview()};
+  if (first == "-v" || first == "--version") return {.action = fmt::format("quire {}\n", version())};
+  if (first.starts_with('-')) fail("name a command before {}; see --help", first.substr(0, first.find('=')));
+
+  Words names;
+  for (const CommandName& command : kCommands) {
+    if (command.name == first)
+      return CommandReader(command, std::span(words).subspan(1), std::move(environment)).read();
+    names.emplace_back(command.name);
+  }
+  if (std::ranges::count(split("bench collect-env launch preload snapshot download-kernels", ' '), first) > 0) {
+    fail("vLLM's command '{}' is not supported; see --help", first);
+  }
+  const std::optional<std::string> meant = nearest(first, names);
+  fail("unknown command '{}'; {}", first, meant ? fmt::format("did you mean {}?", *meant) : "see --help");
 }
 
 }  // namespace quire

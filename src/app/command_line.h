@@ -4,6 +4,8 @@
 #include <variant>
 #include <vector>
 
+#include "app/batch.h"
+#include "app/client.h"
 #include "app/perplexity.h"
 #include "app/serve.h"
 #include "app/vllm_settings.h"
@@ -12,7 +14,8 @@
 namespace quire {
 
 struct Command {
-  std::variant<std::string, ServeOptions, PerplexityOptions> action;  // a string is to be printed: help or the version
+  // A string is to be printed: help or the version.
+  std::variant<std::string, ServeOptions, BatchOptions, ClientOptions, PerplexityOptions> action;
   log::Level log_level = log::Level::info;
   std::vector<std::string> notices;  // about settings that were accepted and do nothing
 };

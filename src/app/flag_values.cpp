@@ -43,6 +43,44 @@ double parse_share(std::string_view text) {
   return value;
 }
 
+std::chrono::milliseconds parse_seconds(std::string_view text) {
+  const double value = number<double>(text).value_or(0);
+  if (!(value >= 0.001 && value <= 365 * 86400)) fail("'{}' is not a number of seconds from 0.001 to a year", text);
+  return std::chrono::milliseconds(std::llround(value * 1000));
+}
+
+bool parse_switch(std::string_view text) {
+  const std::string word = lower_case(std::string(text));
+  if (word == "1" || word == "true" || word == "yes" || word == "on") return true;
+  if (word == "0" || word == "false" || word == "no" || word == "off") return false;
+  fail("'{}' is neither true nor false", text);
+}
+
+void read_named(std::string_view name, FunctionRef<void()> read) {
+  try {
+    read();
+  } catch (const Error& error) {
+    fail("{}: {}", name, error.what());
+  }
+}
+
+std::string lower_case(std::string text) {
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
+}
+
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts(1);
+  for (const char c : text) {
+    if (c == separator) {
+      parts.emplace_back();
+    } else {
+      parts.back() += c;
+    }
+  }
+  return parts;
+}
+
 std::vector<std::string> split_words(std::string_view text) {
   std::vector<std::string> words;
   bool in_word = false;

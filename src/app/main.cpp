@@ -32,6 +32,8 @@ void run(const Command& command) {
   if (const auto* text = std::get_if<std::string>(&command.action)) fmt::print("{}", *text);
   if (const auto* options = std::get_if<ServeOptions>(&command.action)) serve(*options);
   if (const auto* options = std::get_if<PerplexityOptions>(&command.action)) perplexity(*options);
+  if (const auto* options = std::get_if<BatchOptions>(&command.action)) run_batch(*options);
+  if (const auto* options = std::get_if<ClientOptions>(&command.action)) run_client(*options);
   if (std::fflush(stdout) != 0) fail("cannot write to standard output");
 }
 

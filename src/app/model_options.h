@@ -33,6 +33,7 @@ struct ModelOptions {
   bool enforce_eager = false;
 
   static constexpr int kLongestThatFits = -1;
+  static constexpr int kDefaultBlockSize = 64;
 };
 
 }  // namespace quire

@@ -5,6 +5,8 @@
 
 namespace quire {
 
+struct CheckpointOptions;
+
 // Where a model's files come from. An empty value is the default.
 struct ModelSource {
   std::string model;      // a folder or a Hub id
@@ -13,7 +15,8 @@ struct ModelSource {
   std::string tokenizer_revision;
   std::string download_dir;
   std::string hf_token;
-  std::string hf_overrides;  // a JSON object
+  std::string hf_overrides;     // a JSON object
+  bool random_weights = false;  // no weight file is fetched or read
 };
 
 struct ModelFolders {
@@ -21,7 +24,9 @@ struct ModelFolders {
   std::filesystem::path tokenizer;
 };
 
-// Downloads what the cache lacks.
+// Downloads what the cache lacks. A model that Quire cannot run is refused before its weights are fetched.
 ModelFolders locate(const ModelSource& source);
+
+CheckpointOptions checkpoint_options(const ModelSource& source);
 
 }  // namespace quire

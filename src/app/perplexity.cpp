@@ -38,7 +38,7 @@ std::string read_text(const std::filesystem::path& path) {
 // A run with its files opened and checked, and nothing loaded yet.
 struct OpenRun {
   OpenRun(const PerplexityRun& wanted, const std::string& text, std::optional<int64_t> max_tokens)
-      : run(wanted), folders(locate(run.source)), checkpoint(folders.model, {.hf_overrides = run.source.hf_overrides}) {
+      : run(wanted), folders(locate(run.source)), checkpoint(folders.model, checkpoint_options(run.source)) {
     tokens = Tokenizer(folders.tokenizer).encode(text, /*add_special_tokens=*/false);
     if (max_tokens && *max_tokens < std::ssize(tokens)) tokens.resize(*max_tokens);
     if (const auto highest = std::ranges::max_element(tokens); highest != tokens.end() && *highest >= vocab_size()) {
@@ -59,8 +59,7 @@ ModelOptions fit(ModelOptions options, int window, int batch_size) {
   if (!options.max_model_len) options.max_model_len = window;
   if (!options.max_num_seqs) options.max_num_seqs = batch_size;
   if (!options.num_gpu_blocks_override && !options.kv_cache_memory_bytes && !options.gpu_memory_utilization) {
-    constexpr int kBlockSize = 64;
-    const int64_t block_size = options.block_size.emplace(options.block_size.value_or(kBlockSize));
+    const int64_t block_size = options.block_size.emplace(options.block_size.value_or(ModelOptions::kDefaultBlockSize));
     const int64_t blocks =
         std::max(batch_size * ceil_div(window, block_size), ceil_div(*options.max_model_len, block_size));
     options.num_gpu_blocks_override = std::min<int64_t>(blocks, std::numeric_limits<int>::max());

@@ -6,11 +6,10 @@
 #include <utility>
 
 #include "app/load.h"
-#include "base/error.h"
 #include "base/log.h"
 #include "base/version.h"
 #include "checkpoint/checkpoint.h"
-#include "frontend/frontend.h"
+#include "server/server.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
@@ -21,33 +20,31 @@ FrontendConfig frontend_config(const ServeOptions& options, const std::filesyste
   const GenerationConfig generation = read_generation_config(folder, {.source = options.generation_config,
                                                                       .overrides = options.override_generation_config,
                                                                       .hf_overrides = options.source.hf_overrides});
-  FrontendConfig config{.eos_tokens = generation.eos_ids,
-                        .seed = options.seed,
-                        .engine = {.prefix_caching = options.model.enable_prefix_caching,
-                                   .chunked_prefill = options.model.enable_chunked_prefill}};
+  FrontendConfig config = options.frontend;
+  config.eos_tokens = generation.eos_ids;
+  config.engine.prefix_caching = options.model.enable_prefix_caching;
+  config.engine.chunked_prefill = options.model.enable_chunked_prefill;
   SamplingDefaults& sampling = config.sampling;
   sampling.temperature = generation.temperature.value_or(sampling.temperature);
   sampling.top_k = generation.top_k.value_or(sampling.top_k);
   sampling.top_p = generation.top_p.value_or(sampling.top_p);
   sampling.min_p = generation.min_p.value_or(sampling.min_p);
   sampling.repetition_penalty = generation.repetition_penalty.value_or(sampling.repetition_penalty);
+  sampling.presence_penalty = generation.presence_penalty.value_or(sampling.presence_penalty);
+  sampling.frequency_penalty = generation.frequency_penalty.value_or(sampling.frequency_penalty);
+  sampling.skip_special_tokens = generation.skip_special_tokens.value_or(sampling.skip_special_tokens);
   (generation.max_new_tokens_is_cap ? sampling.max_tokens_cap : sampling.max_tokens) = generation.max_new_tokens;
   return config;
 }
 
 }  // namespace
 
-void serve(const ServeOptions& options) {
+void with_frontend(const ServeOptions& options, FunctionRef<void(Frontend&)> use) {
   // All that can refuse within milliseconds comes before the weights.
-  Server server(options.server);
+  check_frontend_config(options.frontend);
   const ModelFolders folders = locate(options.source);
-  std::optional<Checkpoint> checkpoint(std::in_place, folders.model,
-                                       CheckpointOptions{.hf_overrides = options.source.hf_overrides});
+  std::optional<Checkpoint> checkpoint(std::in_place, folders.model, checkpoint_options(options.source));
   const FrontendConfig config = frontend_config(options, folders.model);
-  if (!std::filesystem::exists(folders.tokenizer / "tokenizer.json")) {
-    fail("{} has no tokenizer.json; --tokenizer can name a folder or a Hub id that has one",
-         folders.tokenizer.string());
-  }
   const ChatTemplate chat_template = ChatTemplate::load(folders.tokenizer, options.chat_template);
 
   log::info("Quire {} is loading {}", version(), options.source.model);
@@ -57,7 +54,12 @@ void serve(const ServeOptions& options) {
   const Tokenizer tokenizer = pending_tokenizer.get();
 
   Frontend frontend(tokenizer, chat_template, *executor, config);
-  server.run(frontend);
+  use(frontend);
+}
+
+void serve(const ServeOptions& options) {
+  Server server(options.server);
+  with_frontend(options, [&](Frontend& frontend) { server.run(frontend); });
 }
 
 }  // namespace quire

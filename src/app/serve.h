@@ -1,12 +1,13 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 
 #include "app/model_options.h"
 #include "app/model_source.h"
-#include "server/server.h"
+#include "base/function_ref.h"
+#include "frontend/frontend.h"
+#include "server/server_config.h"
 
 namespace quire {
 
@@ -14,11 +15,14 @@ struct ServeOptions {
   ModelSource source;
   ModelOptions model;
   ServerConfig server;
-  uint64_t seed = 0;
+  FrontendConfig frontend;  // but for what the checkpoint and `model` decide
   std::string generation_config = "auto";
   std::string override_generation_config;  // a JSON object
   std::optional<std::string> chat_template;
 };
+
+// Loads the model, and keeps it for as long as `use` runs.
+void with_frontend(const ServeOptions& options, FunctionRef<void(Frontend&)> use);
 
 // Serves until SIGINT or SIGTERM. Throws Error if it cannot start, or if the engine dies.
 void serve(const ServeOptions& options);

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <map>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -10,10 +9,15 @@
 // notice. One that asks for a feature which Quire lacks throws Error, unless its value asks for nothing.
 namespace quire {
 
+class FlagParser;
+
 using Environment = std::map<std::string, std::string, std::less<>>;
 
-// Returns the words that are left, with `-` for `_` in the names of flags.
-std::vector<std::string> sift_flags(std::span<const std::string> words, std::vector<std::string>& notices);
+// With `batch`, also those of `vllm run-batch`.
+void add_vllm_flags(FlagParser& parser, bool batch);
+
+// Lists the flags whose name holds `keyword`, under their reasons.
+std::string vllm_flags_help(std::string_view keyword);
 
 // Give it only the variables that nothing has read. Those for the server matter only when `serving`.
 void sift_environment(const Environment& environment, bool serving, std::vector<std::string>& notices);

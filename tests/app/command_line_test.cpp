@@ -1,8 +1,11 @@
 #include "app/command_line.h"
 
 #include <gtest/gtest.h>
+#include <unistd.h>
 
-#include "app/flag_values.h"
+#include <fstream>
+
+#include "app/flag_parser.h"
 
 namespace quire {
 namespace {
@@ -19,6 +22,15 @@ PerplexityOptions parse_perplexity(const std::string& flags, const Environment& 
   return std::get<PerplexityOptions>(parse("perplexity m text " + flags, environment).action);
 }
 
+// Holds `text` for as long as it lives.
+struct ConfigFile {
+  explicit ConfigFile(const std::string& text) { std::ofstream(path) << text; }
+  ~ConfigFile() { ::unlink(path.c_str()); }
+
+  std::string path = fmt::format("{}quire-{}.yaml", testing::TempDir(), ::getpid());
+  std::string flag = " --config " + path;
+};
+
 void expect_refusal(const std::string& line, const std::string& cause, const Environment& environment = {}) {
   try {
     parse(line, environment);
@@ -29,7 +41,7 @@ void expect_refusal(const std::string& line, const std::string& cause, const Env
 }
 
 TEST(CommandLine, EveryFlagReachesItsField) {
-  const auto [source, model, server, seed, generation_config, overrides, chat_template] = parse_serve(
+  const auto [source, model, server, frontend, generation_config, overrides, chat_template] = parse_serve(
       "--tokenizer t --revision r --tokenizer-revision tr --download-dir d --hf-token k --hf-overrides '{\"a_b\": "
       "1.5}' "
       "--device cpu --dtype half -q fp8 --kv-cache-dtype fp8 --enforce-eager --max-model-len 100 "
@@ -41,7 +53,7 @@ TEST(CommandLine, EveryFlagReachesItsField) {
   EXPECT_EQ(std::tie(source.model, source.tokenizer, source.revision, source.tokenizer_revision),
             std::make_tuple("m", "t", "r", "tr"));
   EXPECT_EQ(std::tie(source.download_dir, source.hf_token, source.hf_overrides),
-            std::make_tuple("d", "k", R"({"a_b": 1.5})"));
+            std::make_tuple("d", "k", R"({"a_b":1.5})"));
   EXPECT_TRUE(model.device == Device::cpu && model.dtype == DType::f16 && model.kv_cache_dtype == DType::e4m3);
   EXPECT_TRUE(model.quantization == "fp8" && model.enforce_eager && model.max_model_len == 100);
   EXPECT_TRUE(model.gpu_memory_utilization == 0.5 && model.kv_cache_memory_bytes == int64_t{5} << 30);
@@ -51,10 +63,197 @@ TEST(CommandLine, EveryFlagReachesItsField) {
   EXPECT_TRUE(server.host == "::1" && server.port == 9095 && server.model == "m");
   EXPECT_EQ(server.model_names, (std::vector<std::string>{"a", "b"}));
   EXPECT_TRUE(server.reply.prompt_tokens_details && !server.access_log);
-  EXPECT_TRUE(seed == 9 && generation_config == "vllm" && overrides == "{}" && chat_template == "[INST]a,b[/INST]");
+  EXPECT_TRUE(frontend.seed == 9 && generation_config == "vllm" && overrides == "{}" &&
+              chat_template == "[INST]a,b[/INST]");
+}
+
+TEST(CommandLine, ServerFlagsReachTheirFields) {
+  const ServerConfig server =
+      parse_serve(
+          "--uds s --root-path /r --shutdown-timeout 7 --h11-max-header-count 9 --h11-max-incomplete-event-size 1K "
+          "--api-key a None --ssl-certfile c --ssl-keyfile k --ssl-ca-certs ca --ssl-cert-reqs 2 --ssl-ciphers x "
+          "--allowed-origins '[\"o\"]' --allowed-methods \"['GET']\" --allowed-headers [] --allow-credentials "
+          "--enable-request-id-headers --disable-access-log-for-endpoints '/a, /b' --disable-log-stats --response-role "
+          "r "
+          "--enable-force-include-usage --return-tokens-as-token-ids")
+          .server;
+  EXPECT_TRUE(server.uds == "s" && server.root_path == "/r" && server.shutdown_timeout_seconds == 7);
+  EXPECT_TRUE(server.limits.header_count == 9 && server.limits.header_bytes == 1024);
+  EXPECT_EQ(server.api_keys, (Words{"a", "None"}));
+  EXPECT_TRUE(server.tls.certfile == "c" && server.tls.keyfile == "k" && server.tls.ca_certs == "ca");
+  EXPECT_TRUE(server.tls.cert_reqs == 2 && server.tls.ciphers == "x");
+  EXPECT_TRUE(server.cors.origins == Words{"o"} && server.cors.methods == Words{"GET"} && server.cors.headers.empty());
+  EXPECT_TRUE(server.cors.credentials && server.request_id_headers && server.access_log && !server.log_stats);
+  EXPECT_EQ(server.unlogged_paths, (Words{"/a", "/b"}));
+  EXPECT_TRUE(server.reply.response_role == "r" && server.reply.force_include_usage);
+  EXPECT_TRUE(server.reply.return_tokens_as_token_ids);
+}
+
+TEST(CommandLine, GenerationFlagsReachTheirFields) {
+  const ServeOptions options = parse_serve(
+      "--logprobs-mode processed_logits --scheduling-policy priority --max-num-queued-reqs 5 "
+      "--max-num-queued-tokens 2k --chat-template-content-format openai --default-chat-template-kwargs.a false "
+      "--trust-request-chat-template --enable-auto-tool-choice --tool-call-parser hermes --tool-strict-level function "
+      "--exclude-tools-when-tool-choice-none --reasoning-config.reasoning_end_str '</t>' --stream-interval 3 "
+      "--structured-outputs-config \"{'enable_in_reasoning': True, 'reasoning_parser': 'qwen3'}\" "
+      "--guided-decoding-disable-any-whitespace --enable-log-requests --enable-log-outputs --max-log-len 4 "
+      "--load-format dummy");
+  const FrontendConfig& frontend = options.frontend;
+  const ChatConfig& chat = frontend.chat;
+  EXPECT_TRUE(options.model.logprobs_mode == LogprobsMode::processed_logits && options.source.random_weights);
+  EXPECT_TRUE(frontend.engine.policy == SchedulingPolicy::priority && frontend.engine.max_num_queued_reqs == 5);
+  EXPECT_TRUE(frontend.engine.max_num_queued_tokens == 2000 && frontend.stream_interval == 3);
+  EXPECT_TRUE(chat.content_format == "openai" && chat.default_template_kwargs == R"({"a":false})");
+  EXPECT_TRUE(chat.trust_request_chat_template && chat.enable_auto_tool_choice && chat.tool_call_parser == "hermes");
+  EXPECT_TRUE(chat.tool_strict_level == "function" && chat.exclude_tools_when_tool_choice_none);
+  EXPECT_TRUE(chat.reasoning_end == "</t>" && chat.reasoning_parser == "qwen3");
+  EXPECT_TRUE(frontend.structured_outputs.enable_in_reasoning && frontend.structured_outputs.disable_any_whitespace);
+  EXPECT_TRUE(frontend.log_requests && frontend.log_outputs && frontend.max_log_len == 4);
+}
+
+// What a line of flags leads to: the refusal, or the notices.
+std::string outcome(const std::string& flags) {
+  try {
+    std::string notices;
+    for (Text notice : parse("serve --tool-call-parser hermes " + flags).notices) notices += notice;
+    return notices;
+  } catch (const Error& error) {
+    return fmt::format("refused: {}", error.what());
+  }
+}
+
+TEST(CommandLine, EveryFlagOfVllmHasOneClass) {
+  const std::string help = std::get<std::string>(parse("serve --help").action);
+  std::ifstream file(QUIRE_VLLM_FLAGS);
+  std::map<std::string, int> counts;
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with('#')) continue;
+    SCOPED_TRACE(line);
+    const Words columns = split(line, ' ');
+    const Words names = split(columns[0], ',');
+    Text name = names[0];
+    const bool is_switch = columns[1] == "switch";
+
+    // A word that the flag left over would be an unexpected argument.
+    const auto with = [&](Text spelling, Text value) {
+      return outcome(fmt::format("m {} {} {}", spelling, is_switch ? "" : value, columns[1] == "list" ? value : ""));
+    };
+    std::string result = with(name, "7");
+    if (result.find("JSON object") != result.npos) result = with(name, "'{\"a\":7}'");
+    const bool acts = help.find("  " + name + " ") != help.npos || help.find("  " + name + ",") != help.npos ||
+                      help.find("  " + name + "\n") != help.npos;
+    const bool noticed = result.starts_with(name + " has no effect: ");
+    const bool refused =
+        !acts && result.starts_with("refused: " + name + ": ") && result.find("is not supported: ") != result.npos;
+    EXPECT_EQ(acts + noticed + refused, 1) << result;
+    ++counts[acts ? "a" : noticed ? "b" : "c"];
+    if (name != "--model") {
+      EXPECT_EQ(result.find("unexpected argument"), result.npos) << result;
+    }
+    for (Text other : std::span(names).subspan(1)) EXPECT_EQ(with(other, "7"), with(name, "7"));
+
+    // vLLM's default asks for nothing that Quire lacks.
+    const std::string fallback = columns.size() > 2 ? columns[2] : is_switch ? "false" : "None";
+    if (columns[1] == "list") continue;
+    const std::string neutral = !is_switch           ? name + " " + fallback
+                                : fallback == "true" ? name
+                                                     : "--no-" + name.substr(2);
+    EXPECT_FALSE(outcome(neutral).starts_with("refused")) << outcome(neutral);
+  }
+  EXPECT_GT(counts["a"] + counts["b"] + counts["c"], 300);
+  for (const auto& [name, count] : counts) RecordProperty("class_" + name, count);
+}
+
+TEST(CommandLine, JsonFlags) {
+  const auto overrides = [](const Words& flags) {
+    Words words{"serve"};
+    words.insert(words.end(), flags.begin(), flags.end());
+    return std::get<ServeOptions>(parse_command_line(words, {}).action).source.hf_overrides;
+  };
+  EXPECT_EQ(overrides({"--hf-overrides", R"({'z': True, 'a': (None, 'it\'s "8k" True', 8k, -1e-3,), "b": "\\'",})"}),
+            R"({"z":true,"a":[null,"it's \"8k\" True",8000,-0.001],"b":"\\'"})");
+  EXPECT_EQ(
+      overrides({"--hf_overrides.a_b.c=1.5", "--hf-overrides.a_b.d", "2K", "--hf-over.e", "x y", "--hf-overrides.f+",
+                 "1,b", "--hf-overrides.f+=c", "--hf-overrides.g", "-1", "--hf-overrides.a_b", R"({"h":null})"}),
+      R"({"a_b":{"c":1.5,"d":2048,"h":null},"e":"x y","f":["1","b","c"],"g":-1})");
+  EXPECT_EQ(overrides({"--rope-theta", "1e6", "--rope-scaling.factor=2", "--hf-overrides", R"({"a":1})"}),
+            R"({"a":1,"rope_scaling":{"factor":2},"rope_theta":1000000.0})");
+
+  const Command both = parse("serve --hf-overrides.b 2 --hf-overrides '{\"a\": 1}'");
+  EXPECT_EQ(std::get<ServeOptions>(both.action).source.hf_overrides, R"({"b":2})");
+  EXPECT_EQ(both.notices, Words{"The whole value of --hf-overrides has no effect: its dotted keys replace it"});
+
+  expect_refusal("serve -cc {level:3}", "--compilation-config: this is not valid JSON at byte 2");
+  expect_refusal("serve --hf-overrides [1]", "--hf-overrides: this is not a JSON object");
+  expect_refusal("serve --hf-overrides " + std::string(100'000, '['), "nested more than");
+  expect_refusal("serve --hf-overrides..a 1", "a key is missing");
+  expect_refusal("serve --port.a 1", "--port does not take JSON");
+  expect_refusal("serve --allowed-origins '\"*\"'", "--allowed-origins: this is not a JSON list of strings");
+  expect_refusal("serve --structured-outputs-config.reasoning_parser_plugin x", "the key reasoning_parser_plugin");
+}
+
+TEST(CommandLine, TheCommandLineBeatsTheFile) {
+  const ConfigFile file(R"(
+model: from-file
+port: 1
+max_model_len: 8k
+enforce-eager: yes
+enable-prefix-caching: false
+disable-chunked-prefill: true
+served-model-name: [a, 007]
+api-key: secret
+quantization: null
+hf-token: true
+allowed-origins: ["o"]
+allowed-methods: ['["GET"]']
+hf-overrides: {text: "1", on: on, theta: 1.0e+6, count: 10_000, list: [~, a]}
+default-chat-template-kwargs.a.b: 2
+chat-template: |
+  {{ x }}
+tensor-parallel-size: 1
+)");
+  const ServeOptions options = std::get<ServeOptions>(parse("serve" + file.flag).action);
+  EXPECT_TRUE(options.source.model == "from-file" && options.server.port == 1 && options.model.max_model_len == 8000);
+  EXPECT_TRUE(options.model.enforce_eager && !options.model.enable_prefix_caching);
+  EXPECT_TRUE(!options.model.enable_chunked_prefill && options.source.hf_token.empty());
+  EXPECT_EQ(options.server.model_names, (Words{"a", "007"}));
+  EXPECT_TRUE(options.server.api_keys == Words{"secret"} && options.chat_template == "{{ x }}\n");
+  EXPECT_TRUE(options.server.cors.origins == Words{"o"} && options.server.cors.methods == Words{"GET"});
+  EXPECT_EQ(options.source.hf_overrides, R"({"text":"1","on":true,"theta":1000000.0,"count":10000,"list":[null,"a"]})");
+  EXPECT_EQ(options.frontend.chat.default_template_kwargs, R"({"a":{"b":2}})");
+
+  const ServeOptions beaten = parse_serve("--port 2 --no-enforce-eager --max-model-len None" + file.flag);
+  EXPECT_TRUE(beaten.source.model == "m" && beaten.server.port == 2);
+  EXPECT_FALSE(beaten.model.enforce_eager || beaten.model.max_model_len);
+}
+
+TEST(CommandLine, MistakesInTheFileNameTheirLine) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"\xEF\xBB\xBFport: 1\r\nprot: 2\r\n", "line 2: unknown flag --prot; did you mean --port?"},
+      {"\nport: x", "line 2: --port: 'x' is not a whole number"},
+      {"port: [1, 2]", "line 1: port takes one value"},
+      {"enforce-eager: maybe", "line 1: --enforce-eager: 'maybe'"},
+      {"tensor-parallel-size: 2", "line 1: --tensor-parallel-size: '2' is not supported"},
+      {"api-key:", "line 1: --api-key: a key cannot be empty"},
+      {"config: other.yaml", "line 1: one file cannot name another"},
+      {"port: 1\n---\nport: 2", "line 3: a second document"},
+      {"--port 1", "line 1: the lines must read"},
+      {"port: 1\n  host: a", "line 2: "},
+      {"hf-overrides: &a {b: *a}", "too large or too deeply nested"},
+      {"hf-overrides: {<<: {a: 1}}", "merges with << are not supported"},
+  };
+  for (const auto& [text, cause] : cases) expect_refusal("serve m" + ConfigFile(text).flag, cause);
+  EXPECT_NO_THROW(parse_serve(ConfigFile("# nothing\n").flag));
+  expect_refusal("serve m --config absent.yaml", "cannot open absent.yaml");
 }
 
 TEST(CommandLine, SpellingsAreVllms) {
+  EXPECT_EQ(std::get<ServeOptions>(parse("serve").action).source.model, "Qwen/Qwen3-0.6B");
+  EXPECT_EQ(parse_serve("--gpu-mem 0.5").model.gpu_memory_utilization, 0.5);
+  EXPECT_EQ(parse_serve("--tokenizer t").source.tokenizer, "t");
+  EXPECT_FALSE(parse_serve("--disable-prefix-caching").model.enable_prefix_caching);
+  EXPECT_FALSE(parse_serve("--enable-log-requests --disable-log-requests").frontend.log_requests);
+  EXPECT_TRUE(parse_serve("--disable-log-stats --enable-log-stats").server.log_stats);
   EXPECT_EQ(std::get<ServeOptions>(parse("serve --model a_b/c.d").action).source.model, "a_b/c.d");
   EXPECT_EQ(parse_serve("--max_model_len=8K").model.max_model_len, 8192);
   EXPECT_EQ(parse_serve("--max-model-len 25.6k").model.max_model_len, 25600);
@@ -78,41 +277,70 @@ TEST(CommandLine, TheLastRepeatWins) {
   EXPECT_EQ(parse_serve("--served-model-name a b --served-model-name c").server.model_names,
             std::vector<std::string>{"c"});
   EXPECT_NO_THROW(parse_serve("-tp 2 --tensor_parallel_size 1 --enable-lora --no-enable-lora"));
-  expect_refusal("serve m --tensor-parallel-size 1 -tp 2", "--tensor-parallel-size 2 is not supported");
+  expect_refusal("serve m --tensor-parallel-size 1 -tp 2", "--tensor-parallel-size: '2' is not supported");
 }
 
 TEST(CommandLine, BadValuesAreRefusedByName) {
-  for (const std::string flag :
-       {"--kv-cache-dtype fp8_e5m2", "--quantization awq", "--dtype int8", "--device tpu", "--port 65536", "--port 8x",
-        "--max-model-len 0", "--max-model-len 1.5K", "--max-model-len 4G", "--max-model-len k", "--max-model-len nank",
-        "--kv-cache-memory-bytes 9999999999T", "--gpu-memory-utilization 0", "--gpu-memory-utilization 1.1",
-        "--gpu-memory-utilization nan", "--max-num-seqs -4", "--block-size 0", "--max-logprobs -2"}) {
+  for (const std::string flag : {"--kv-cache-dtype fp8_e5m2",
+                                 "--quantization awq",
+                                 "--dtype int8",
+                                 "--device tpu",
+                                 "--port 65536",
+                                 "--port 8x",
+                                 "--max-model-len 0",
+                                 "--max-model-len 1.5K",
+                                 "--max-model-len 4G",
+                                 "--max-model-len k",
+                                 "--max-model-len nank",
+                                 "--kv-cache-memory-bytes 9999999999T",
+                                 "--gpu-memory-utilization 0",
+                                 "--gpu-memory-utilization 1.1",
+                                 "--gpu-memory-utilization nan",
+                                 "--max-num-seqs -4",
+                                 "--block-size 0",
+                                 "--max-logprobs -2",
+                                 "--load-format gguf",
+                                 "--scheduling-policy lifo",
+                                 "--chat-template-content-format x"}) {
     const std::vector<std::string> words = split_words(flag);
     expect_refusal("serve m " + flag, fmt::format("{}: '{}'", words[0], words[1]));
   }
 }
 
-TEST(CommandLine, UnbuiltFeaturesAreRefusedByName) {
+TEST(CommandLine, WhatWouldChangeResultsIsRefused) {
   for (const std::string flag :
-       {"--api-key a b", "--enable-lora", "--lora-modules a=b c=d", "--speculative-config {}", "--config f.yaml",
-        "--ssl-keyfile k", "--load-format dummy", "--tool-call-parser hermes", "--scheduling-policy priority",
-        "--tokenizer-mode mistral", "--allowed-origins '[\"*\"]'", "--cpu-offload-gb 4", "--hf-overrides.rope_theta 1",
-        "-cc.mode 3", "--structured-outputs-config '{\"disable_any_whitespace\": true}'"}) {
-    expect_refusal("serve m " + flag, split_words(flag)[0]);
+       {"--enable-lora", "--lora-modules a=b c=d", "--speculative-config '{\"method\": \"ngram\"}'",
+        "--tokenizer-mode mistral", "--cpu-offload-gb 4", "--masked-token-ids 1", "--calculate-kv-scales",
+        "--hf-config-path x", "--task embed", "--attention-config '{\"use_non_causal\": true}'",
+        "--limit-mm-per-prompt '{\"image\": 1}'"}) {
+    expect_refusal("serve m " + flag, split_words(flag)[0] + ": ");
     expect_refusal("serve m " + flag, "is not supported");
   }
-  expect_refusal("serve m --api-key secret", "--api-key is not supported");
-  expect_refusal("serve m --api-key=", "--api-key is not supported");
+  EXPECT_EQ(outcome("--limit-mm-per-prompt.image 0 --cpu-offload-gb 0.0 --task generate -tp 1"), "");
 }
 
 TEST(CommandLine, MistakesAreNamed) {
   expect_refusal("", "name a command");
-  expect_refusal("chat", "unknown command 'chat'");
-  expect_refusal("serve", "--model is required");
+  expect_refusal("sevre", "unknown command 'sevre'; did you mean serve?");
+  expect_refusal("bench serve", "'bench' is not supported");
   expect_refusal("serve m n", "unexpected argument 'n'");
-  expect_refusal("serve m --max-len 3", "unknown flag --max-len");
-  expect_refusal("serve m --port", "--port");
-  expect_refusal("serve m -tp", "--tensor-parallel-size needs a value");
+  expect_refusal("serve m --model n", "unexpected argument 'm'");
+  expect_refusal("serve m --max-len 3", "unknown flag --max-len; did you mean --max-");
+  expect_refusal("serve m --max-modle-len=3", "unknown flag --max-modle-len; did you mean --max-model-len?");
+  expect_refusal("serve m --tp 2", "did you mean -tp?");
+  expect_refusal("serve m -port 2", "did you mean --port?");
+  expect_refusal("serve m --zzzzzzzz", "unknown flag --zzzzzzzz; see --help");
+  expect_refusal("serve m --ssl-c 3", "--ssl-c could be any of --ssl-ca-certs, --ssl-cert-reqs, --ssl-certfile");
+  expect_refusal("serve m --port", "--port needs a value");
+  expect_refusal("serve m -tp --port 1", "--tensor-parallel-size needs a value");
+  expect_refusal("serve m --api-key=", "--api-key: a key cannot be empty");
+  expect_refusal("serve m --enable-auto-tool-choice", "it needs --tool-call-parser");
+  expect_refusal("serve m --tool-call-parser hermez", "hermes");
+  expect_refusal("serve m --reasoning-parser qwen", "qwen3");
+  expect_refusal("run-batch m -i a", "needs -i IN and -o OUT");
+  expect_refusal("run-batch m -i https://example.invalid/a -o b", "--input-file: a URL is not supported");
+  expect_refusal("run-batch m -i a -o s3://b", "--output-file: a URL is not supported");
+  expect_refusal("complete --system-prompt a", "unknown flag --system-prompt");
   expect_refusal("perplexity m", "FILE");
   expect_refusal("perplexity m text --port 1", "unknown flag --port");
   expect_refusal("perplexity m text --window 1", "--window");
@@ -120,12 +348,13 @@ TEST(CommandLine, MistakesAreNamed) {
 
 TEST(CommandLine, HarmlessFlagsGetOneNoticeEach) {
   const Command command = parse(
-      "serve --trust-remote-code m -O3 -cc \"{'level': 3}\" --cudagraph-capture-sizes 1 2 4 --swap_space=4 --port 1 "
+      "serve --trust-remote-code m -O3 -O.level=3 -cc.a 1 --cudagraph-capture-sizes 1 2 4 --swap_space=4 --port 1 "
       "-tp 1 -pp=1 --load-format auto --allowed-methods '[ \"*\" ]' --disable-log-requests");
   EXPECT_EQ(std::get<ServeOptions>(command.action).server.port, 1);
-  std::vector<std::string> names;
-  for (const std::string& notice : command.notices) names.emplace_back(notice, 0, notice.find(" has no effect: "));
-  EXPECT_EQ(names, split_words("--compilation-config --cudagraph-capture-sizes --swap-space --trust-remote-code -O3"));
+  Words names;
+  for (Text notice : command.notices) names.emplace_back(notice, 0, notice.find(" has no effect: "));
+  EXPECT_EQ(names, split_words("--optimization-level --compilation-config --cudagraph-capture-sizes "
+                               "--trust-remote-code --swap-space"));
 }
 
 TEST(CommandLine, Environment) {
@@ -135,9 +364,18 @@ TEST(CommandLine, Environment) {
   EXPECT_EQ(parse("serve m", {{"VLLM_ROCM_USE_AITER", "1"}, {"VLLM_NEW", "1"}, {"HOME", "/"}}).notices.size(), 2);
   EXPECT_TRUE(parse("serve m", {{"VLLM_BATCH_INVARIANT", "0"}, {"VLLM_API_KEY", ""}}).notices.empty());
   EXPECT_NO_THROW(parse_perplexity("", {{"VLLM_API_KEY", "secret"}}));
-  expect_refusal("serve m", "VLLM_API_KEY is not supported", {{"VLLM_API_KEY", "secret"}});
+  EXPECT_EQ(parse_serve("", {{"VLLM_API_KEY", "a"}}).server.api_keys, Words{"a"});
+  EXPECT_EQ(parse_serve("--api-key b", {{"VLLM_API_KEY", "a"}}).server.api_keys, Words{"b"});
+  EXPECT_EQ(parse("serve --log-level ERROR", {{"VLLM_LOGGING_LEVEL", "debug"}}).log_level, log::Level::error);
+  const ServeOptions options = parse_serve("", {{"VLLM_SERVER_DEV_MODE", "1"},
+                                                {"VLLM_MAX_STOP_STRINGS", "9"},
+                                                {"VLLM_LOG_STATS_INTERVAL", "0.5"},
+                                                {"VLLM_HTTP_MAX_REQUEST_BODY_SIZE", "1000"}});
+  EXPECT_TRUE(options.server.dev_mode && options.frontend.max_stop_strings == 9);
+  EXPECT_TRUE(options.server.stats_interval.count() == 500 && options.server.limits.body_bytes == 1000);
+  expect_refusal("serve m", "VLLM_ENABLE_RESPONSES_API_STORE: '1' is not", {{"VLLM_ENABLE_RESPONSES_API_STORE", "1"}});
   expect_refusal("perplexity m text", "VLLM_BATCH_INVARIANT", {{"VLLM_BATCH_INVARIANT", "1"}});
-  expect_refusal("serve m", "VLLM_LOGGING_LEVEL: 'LOUD'", {{"VLLM_LOGGING_LEVEL", "LOUD"}});
+  expect_refusal("serve m", "VLLM_LOGGING_LEVEL: 'loud'", {{"VLLM_LOGGING_LEVEL", "LOUD"}});
 }
 
 TEST(CommandLine, CompareAppendsItsFlags) {
@@ -151,7 +389,7 @@ TEST(CommandLine, CompareAppendsItsFlags) {
   EXPECT_TRUE(first.source.model == "m" && first.model.quantization.empty() && first.save_logits == "a.npy");
   EXPECT_TRUE(first.mode == ScoringMode::prefill && first.batch_size == 1);
   EXPECT_TRUE(second.source.model == "n" && second.model.quantization == "fp8" && second.save_logits.empty());
-  EXPECT_TRUE(second.mode == ScoringMode::decode && second.batch_size == 8 && second.source.hf_overrides == "{ }");
+  EXPECT_TRUE(second.mode == ScoringMode::decode && second.batch_size == 8 && second.source.hf_overrides == "{}");
   EXPECT_TRUE(second.model.dtype == DType::f16 && second.model.block_size == 16);
   EXPECT_TRUE(second.model.allow_long_max_model_len);
 

@@ -60,16 +60,17 @@ def app_model(tmp_path_factory):
 
 
 class Quire:
-    """Runs the program offline, and without the caller's vLLM settings."""
+    """Runs the program offline, and without the caller's vLLM settings, key or proxy."""
 
     def __init__(self):
         self.path = program("quire")
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
-        self.environment["HF_HUB_OFFLINE"] = "1"
+        self.environment |= {"HF_HUB_OFFLINE": "1", "OPENAI_API_KEY": "", "NO_PROXY": "*", "no_proxy": "*"}
 
-    def run(self, *words, **variables):
+    def run(self, *words, stdin="", **variables):
         command = [self.path, *map(str, words)]
-        return subprocess.run(command, env=self.environment | variables, capture_output=True, text=True, timeout=60)
+        environment = self.environment | variables
+        return subprocess.run(command, env=environment, input=stdin, capture_output=True, text=True, timeout=60)
 
     def output(self, *words, **variables):
         result = self.run(*words, **variables)

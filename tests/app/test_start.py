@@ -1,5 +1,7 @@
 import json
+import math
 import re
+import shlex
 import shutil
 import socket
 import subprocess
@@ -7,6 +9,8 @@ import urllib.request
 from contextlib import contextmanager
 
 import pytest
+from checkpoint.mock_hub import REPO, Hub
+from support.server import Server
 
 LOCAL = ["--device", "cpu", "--host", "127.0.0.1", "--port", "0"]
 
@@ -46,6 +50,49 @@ def test_version_and_help(quire):
     assert re.fullmatch(r"quire \d+\.\d+\.\d+\n", quire.output("--version"))
     assert "perplexity" in quire.output("--help")
     assert re.search(r"Memory:\n +--max-model-len", quire.output("serve", "--help"))
+    for command in ("serve", "chat", "complete", "run-batch", "perplexity"):
+        assert max(map(len, quire.output(command, "--help=all").splitlines())) <= 120
+    found = quire.output("serve", "--help=lora")
+    assert "--enable-lora" in found and "--port" not in found
+
+
+LAUNCH = """--max-model-len 8k --gpu-memory-utilization 0.9 --served-model-name a b --kv-cache-dtype fp8
+    --trust-remote-code --max-num-seqs 64 --guided-decoding-backend xgrammar --enable-chunked-prefill
+    --no-enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3
+    --tensor-parallel-size 1 --attention-config '{"backend":"FLASHINFER"}'
+    --compilation-config '{"pass_config":{"enable_attn_fusion":true}}'"""
+OLDER_LAUNCH = """--served-model-name a b --attention-backend ROCM_AITER_UNIFIED_ATTN
+    --compilation-config="{'level':3,'pass_config':{'enable_attn_fusion':True}}" """
+
+
+@pytest.mark.parametrize(("launch", "notices"), [(LAUNCH, 4), (OLDER_LAUNCH, 2)], ids=["current", "older"])
+def test_launch_commands_for_vllm_start(quire, app_model, launch, notices):
+    own = ["--device", "cpu", "--hf-overrides.max_position_embeddings", "8K"]
+    with Server(quire.path, "serve", "--model", app_model, *shlex.split(launch), *own) as server:
+        reply = server.client.completions.create(model="b", prompt="x", max_tokens=2, extra_body={"ignore_eos": True})
+        assert (reply.model, reply.usage.completion_tokens) == ("a", 2)
+        assert len(re.findall(r"--\S+ has no effect: ", server.log())) >= notices
+
+
+@pytest.mark.parametrize("flags", [[], ["--dtype", "float16"], ["-q", "fp8"]])
+def test_dummy_weights_need_no_file(quire, app_model, tmp_path, flags):
+    model = shutil.copytree(app_model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    with serving(quire, model, "--load-format", "dummy", *flags) as call:
+        reply = call("/v1/completions", prompt="abc", max_tokens=4, logprobs=2, ignore_eos=True)
+    for step in reply["choices"][0]["logprobs"]["token_logprobs"]:
+        assert step == pytest.approx(-math.log(272), abs=0.1)  # nearly uniform
+    assert reply["usage"]["completion_tokens"] == 4
+
+
+def test_default_penalties_apply(quire, app_model):
+    request = {"prompt": "a", "max_tokens": 60, "temperature": 0, "ignore_eos": True}
+    penalties = {"presence_penalty": 2, "frequency_penalty": 1.5}
+    with serving(quire, app_model, "--override-generation-config", json.dumps(penalties)) as call:
+        default, same, none = (
+            call("/v1/completions", **request, **fields)["choices"][0]["text"]
+            for fields in ({}, penalties, dict.fromkeys(penalties, 0))
+        )
+    assert default == same != none
 
 
 def test_flags_reach_the_running_server(quire, app_model, tmp_path):
@@ -70,9 +117,9 @@ def test_seed_decides_the_draws(quire, app_model):
 
 
 def test_bad_usage_exits_with_2(quire, app_model):
-    assert "--tensor-parallel-size 2" in quire.refusal("serve", app_model, *LOCAL, "-tp", 2, status=2)
-    message = quire.refusal("serve", app_model, *LOCAL, status=2, VLLM_API_KEY="hidden")
-    assert "VLLM_API_KEY" in message and "hidden" not in message
+    assert "--tensor-parallel-size: '2'" in quire.refusal("serve", app_model, *LOCAL, "-tp", 2, status=2)
+    message = quire.refusal("serve", app_model, *LOCAL, "--api-kye=hidden", status=2)
+    assert "did you mean --api-key?" in message and "hidden" not in message
 
 
 def test_notices_obey_the_logging_level(quire, tmp_path):
@@ -95,6 +142,23 @@ def test_damaged_checkpoint(quire, app_model, tmp_path, name, damage):
     else:
         path.write_bytes(path.read_bytes()[:-20])
     assert name in quire.refusal("serve", path.parent, *LOCAL)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"architectures": ["NovelForCausalLM"], "model_type": "novel"}, "Novel"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+    ],
+)
+def test_unsupported_model_is_refused_before_its_weights_download(quire, app_model, tmp_path, change, cause):
+    files = {path.name: path.read_bytes() for path in app_model.iterdir()}
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | change).encode()
+    with Hub(files) as hub:
+        variables = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": hub.front.url, "HF_HOME": str(tmp_path), "HF_TOKEN": ""}
+        assert cause in quire.refusal("serve", REPO, *LOCAL, "--download-dir", tmp_path, **variables)
+        assert not any("safetensors" in request.path for request in hub.front.requests)
+        assert not hub.storage.requests
 
 
 def test_taken_port_is_found_before_the_model_is_read(quire, tmp_path):
