@@ -6,35 +6,16 @@
 #include "grammar/rules.h"
 #include "grammar/schema.h"
 #include "grammar/schema_rules.h"
+#include "text/json_tree.h"
 #include "text/utf8.h"
 
 namespace quire::grammar {
 namespace {
 
 constexpr size_t kMaxJsonDepth = 128;
-constexpr int kMaxKeys = 10'000;  // of one object: an ordered object is searched from its start
 constexpr size_t kMaxTagBytes = 8 << 20;
 
-Json parse_json(const std::string& text) {
-  std::vector<int> keys;  // of each open object or array
-  bool quoted = false;
-  for (size_t at = 0; at < text.size(); ++at) {
-    const char byte = text[at];
-    if (quoted && byte == '\\') ++at;
-    if (byte == '"') quoted = !quoted;
-    if (quoted) continue;
-    if (byte == '{' || byte == '[') keys.push_back(0);
-    if (keys.size() > kMaxJsonDepth) refuse("it is nested more than {} deep", kMaxJsonDepth);
-    if (keys.empty()) continue;
-    if (byte == ':' && ++keys.back() > kMaxKeys) refuse("an object in it has more than {} keys", kMaxKeys);
-    if (byte == '}' || byte == ']') keys.pop_back();
-  }
-  try {
-    return Json::parse(text);
-  } catch (const Json::exception& error) {
-    refuse("it is not JSON: {:.300}", error.what());
-  }
-}
+Json parse_json(const std::string& text) { return parse_json_tree(text, "it", kMaxJsonDepth); }
 
 std::string regex_to_ebnf(std::string_view expression) { return "root ::= " + Regex::parse(expression).ebnf(false); }
 

@@ -1,1 +1,1 @@
-quire_module(server USES frontend)
+quire_module(server USES frontend LIBRARIES deps_openssl)

@@ -4,13 +4,14 @@
 
 #include <algorithm>
 #include <array>
-#include <random>
 #include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "server/api_reply.h"
+#include "server/gate.h"
 #include "server/json_text.h"
+#include "server/metrics.h"
 
 namespace quire {
 namespace {
@@ -21,11 +22,6 @@ class UnknownModel : public Error {
  public:
   using Error::Error;
 };
-
-std::string random_id() {
-  thread_local std::mt19937_64 random(std::random_device{}());
-  return fmt::format("{:016x}", random());
-}
 
 bool is_json(const std::string& content_type) {
   const std::string type = content_type.substr(0, content_type.find_first_of("; \t"));
@@ -55,15 +51,33 @@ const Api::Entry* Api::find_route(std::string_view path) {
       {"/v1/completions", Entry::json, &Api::completions},
       {"/v1/chat/completions", Entry::json, &Api::chat},
       {"/v1/models", Entry::get, &Api::models},
+      {"/invocations", Entry::json, &Api::invocations},
+      {"/tokenize", Entry::json, &Api::tokenize},
+      {"/detokenize", Entry::json, &Api::detokenize},
       {"/health", Entry::get, &Api::health},
+      {"/ping", Entry::get_or_post, &Api::health},
+      {"/version", Entry::get, &Api::version},
+      {"/load", Entry::get, &Api::load},
+      {"/metrics", Entry::get, &Api::metrics},
+      {"/reset_prefix_cache", Entry::post, &Api::reset_prefix_cache},
   });
   const auto* found = std::ranges::find(kRoutes, path, &Entry::path);
   return found == kRoutes.end() ? nullptr : found;
 }
 
-Api::Api(const ServerConfig& config, Frontend& frontend) : config_(config), frontend_(frontend) {}
+Api::Api(const ServerConfig& config, Frontend& frontend)
+    : config_(config),
+      frontend_(frontend),
+      metrics_(std::make_shared<Metrics>(config.served_name(), frontend.engine().capacity().model_len)) {
+  frontend_.observe(metrics_);
+}
 
-Api::~Api() = default;
+Api::~Api() { frontend_.observe(nullptr); }
+
+void Api::drain() {
+  frontend_.drain();
+  draining_ = true;
+}
 
 void Api::handle(const HttpRequest& request, const ReplyPtr& reply) const {
   const Entry* route = find_route(request.path);
@@ -90,7 +104,7 @@ void Api::handle(const HttpRequest& request, const ReplyPtr& reply) const {
   } catch (const Overloaded& error) {
     refuse(503, "Service Unavailable", error.what());
   } catch (const std::exception& error) {
-    log::error("A request failed: {}", error.what());
+    log::error("A request failed: {:?}", std::string_view(error.what()));
     refuse(500, "InternalServerError", error.what());
   }
 }
@@ -123,6 +137,9 @@ void Api::generate(Route route, const HttpRequest& request, const ReplyPtr& repl
   ApiRequest parsed = parse_request(route, request.body, config_.reply);
   check_model(parsed.model);
   parsed.generation.id = request_id(request, std::move(parsed.request_id));
+  if (const auto priority = parse_priority_header(request.header("x-vllm-priority"))) {
+    parsed.generation.priority = *priority;
+  }
   auto writer = make_reply_writer(reply, std::move(parsed.reply), parsed.generation.id, config_.served_name());
   start(std::move(parsed.generation), std::move(writer), reply);
 }
@@ -138,10 +155,6 @@ void Api::models(const HttpRequest&, const ReplyPtr& reply) const {
         json_string(name), started_, json_string(config_.model), frontend_.engine().capacity().model_len, random_id());
   }
   reply->send(200, fmt::format(R"({{"object":"list","data":[{}]}})", models));
-}
-
-void Api::health(const HttpRequest&, const ReplyPtr& reply) const {
-  reply->send(frontend_.engine().healthy() ? 200 : 503, {});
 }
 
 }  // namespace quire

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <ctime>
 #include <memory>
 #include <string>
@@ -11,6 +12,8 @@
 #include "server/server_config.h"
 
 namespace quire {
+
+class Metrics;
 
 // The routes. It needs no socket: any HttpReply will do. API keys and CORS are the Gate's, in front of it.
 class Api {
@@ -24,6 +27,9 @@ class Api {
   // From any thread. It neither waits nor throws: a refusal goes to `reply` too. A request with a JSON body must have
   // the `content_type` "application/json".
   void handle(const HttpRequest& request, const ReplyPtr& reply) const;
+
+  // From now on health is 503 and new generations are refused. The open ones go on.
+  void drain();
 
  private:
   struct Entry;
@@ -41,10 +47,23 @@ class Api {
   void generate(Route route, const HttpRequest& request, const ReplyPtr& reply) const;
 
   void models(const HttpRequest& request, const ReplyPtr& reply) const;
+
+  // In api_text.cpp.
+  void tokenize(const HttpRequest& request, const ReplyPtr& reply) const;
+  void detokenize(const HttpRequest& request, const ReplyPtr& reply) const;
+  void invocations(const HttpRequest& request, const ReplyPtr& reply) const;
+
+  // In api_operations.cpp.
   void health(const HttpRequest& request, const ReplyPtr& reply) const;
+  void version(const HttpRequest& request, const ReplyPtr& reply) const;
+  void load(const HttpRequest& request, const ReplyPtr& reply) const;
+  void metrics(const HttpRequest& request, const ReplyPtr& reply) const;
+  void reset_prefix_cache(const HttpRequest& request, const ReplyPtr& reply) const;
 
   const ServerConfig& config_;
   Frontend& frontend_;
+  std::shared_ptr<Metrics> metrics_;
+  std::atomic<bool> draining_{false};
   std::time_t started_ = std::time(nullptr);
 };
 

@@ -1,139 +1,102 @@
 #pragma once
 
+#include <boost/asio/generic/stream_protocol.hpp>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <boost/beast/http/parser.hpp>
-#include <boost/beast/http/string_body.hpp>
 #include <fmt/chrono.h>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
+#include <atomic>
 #include <chrono>
-#include <mutex>
+#include <cstring>
 #include <optional>
 #include <unordered_set>
 #include <utility>
 
 #include "base/log.h"
 #include "server/http.h"
+#include "server/http_outbox.h"
+#include "server/http_parser.h"
+#include "server/tls.h"
 
-// One client's socket. Only http.cpp includes this, since Boost is slow to compile.
+// One client's socket. Only http.cpp includes this, since Asio is slow to compile.
 namespace quire::http {
 
 namespace asio = boost::asio;
-namespace beast = boost::beast::http;
+using Clock = std::chrono::steady_clock;
 using ErrorCode = boost::system::error_code;
-using Socket = asio::basic_stream_socket<asio::ip::tcp, asio::io_context::executor_type>;
+using Endpoint = asio::generic::stream_protocol::endpoint;
+using Socket = asio::basic_stream_socket<asio::generic::stream_protocol, asio::io_context::executor_type>;
 
-inline constexpr size_t kMaxHeaderBytes = size_t{64} << 10;
-inline constexpr size_t kMaxBodyBytes = size_t{32} << 20;
-inline constexpr size_t kMaxQueuedBytes = size_t{16} << 20;  // of events that the socket has not taken
-inline constexpr std::chrono::seconds kStallLimit{60};       // without a byte moving, while some wait to
 inline constexpr std::chrono::seconds kClosingLimit{2};
+inline constexpr size_t kReadBytes = size_t{64} << 10;
+inline constexpr size_t kLoggedBytes = 256;  // of a request's line
+
+inline std::string describe(const Endpoint& endpoint) {
+  const int family = endpoint.protocol().family();
+  if (family != AF_INET && family != AF_INET6) return "-";
+  asio::ip::tcp::endpoint ip;
+  std::memcpy(ip.data(), endpoint.data(), std::min(endpoint.size(), ip.capacity()));
+  const std::string address = ip.address().to_string();
+  return fmt::format("{}:{}", family == AF_INET6 ? "[" + address + "]" : address, ip.port());
+}
+
+// What all connections share.
+struct Shared {
+  const HttpConfig& config;
+  std::function<void(HttpRequest, const std::shared_ptr<Outbox>&)> handler;
+  std::unique_ptr<const TlsContext> tls;
+  std::shared_ptr<Budget> bodies = std::make_shared<Budget>(config.limits.total_body_bytes);
+  std::shared_ptr<Budget> unread = std::make_shared<Budget>(config.limits.total_unread_bytes);
+  std::atomic<size_t> connections{0};  // not counting the surplus
+  std::atomic<size_t> replies{0};      // that have yet to leave
+  std::atomic<bool> draining{false};
+};
 
 class Connection;
 
 // What the connections of one I/O thread share. Only that thread touches them, so they need no locks.
 struct Loop {
-  const HttpConfig& config;
-  const HttpServer::Handler& handler;
+  Shared& shared;
   std::unordered_set<Connection*> connections;
+  std::array<char, kReadBytes> buffer{};  // so that a waiting connection holds none
   asio::io_context io{1};
 };
 
-// One reply on its way from whichever thread makes it to the connection's.
-class Outbox final : public HttpReply {
+// It waits for input also during a reply: that is how a client's leaving is noticed without a write.
+class Connection final : public Outbox::Reader, public std::enable_shared_from_this<Connection> {
  public:
-  struct Progress {
-    int status = 0;
-    bool streamed = false;
-    bool ended = false;
-  };
-
-  explicit Outbox(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
-
-  void send(int status, std::string_view json) override { put(json, {.status = status, .ended = true}); }
-  void stream(std::string_view events) override { put(events, {.status = 200, .streamed = true}); }
-  void end_stream(std::string_view events) override { put(events, {.status = 200, .streamed = true, .ended = true}); }
-
-  void on_disconnect(std::function<void()> handler) override {
-    std::unique_lock lock(mutex_);
-    if (progress_.ended) return;
-    if (connection_) {
-      on_disconnect_ = std::move(handler);
-    } else {
-      lock.unlock();
-      handler();
-    }
-  }
-
-  // Moves what has gathered into `bytes`. The next `put` wakes the connection again.
-  Progress take(std::string& bytes) {
-    bytes.clear();
-    const std::scoped_lock lock(mutex_);
-    bytes.swap(queued_);
-    awake_ = false;
-    return progress_;
-  }
-
-  void detach() {
-    std::unique_lock lock(mutex_);
-    connection_.reset();
-    const auto handler = std::exchange(on_disconnect_, nullptr);
-    const bool ended = progress_.ended;
-    lock.unlock();
-    if (handler && !ended) handler();
-  }
-
- private:
-  void put(std::string_view bytes, Progress progress);
-
-  std::mutex mutex_;
-  std::shared_ptr<Connection> connection_;  // null once nothing more can be sent
-  std::string queued_;
-  Progress progress_;
-  bool awake_ = false;  // the connection is due to call `take`
-  std::function<void()> on_disconnect_;
-};
-
-// A read is pending for as long as the socket is open, also during a reply: that is how a client's leaving is noticed
-// without a write.
-class Connection : public std::enable_shared_from_this<Connection> {
- public:
-  Connection(Loop& loop, Socket socket) : loop_(loop), socket_(std::move(socket)), timer_(loop.io) {}
-
-  asio::io_context& io() { return loop_.io; }
+  Connection(Loop& loop, Socket socket)
+      : loop_(loop),
+        shared_(loop.shared),
+        limits_(shared_.config.limits),
+        socket_(std::move(socket)),
+        timer_(loop.io) {}
 
   void start() {
     loop_.connections.insert(this);
+    surplus_ = ++shared_.connections > limits_.connections;
+    if (surplus_) --shared_.connections;
     ErrorCode error;
     error = socket_.set_option(asio::ip::tcp::no_delay(true), error);
-    const auto peer = socket_.remote_endpoint(error);
-    if (loop_.config.access_log) peer_ = fmt::format("{}:{}", peer.address().to_string(), peer.port());
-    close_after(kStallLimit);
+    if (socket_.non_blocking(true, error)) return close();
+    if (shared_.config.access_log) peer_ = describe(socket_.remote_endpoint(error));
+    if (shared_.tls) tls_ = shared_.tls->accept();
+    if (shared_.tls && !tls_) return close();
+    close_after(limits_.stall);
     read();
   }
 
-  // Writes what the outbox holds, unless a write is under way: its end comes back here.
-  void flush() {
-    if (!outbox_) return;
-    if (!output_.empty()) {
-      backed_up_ = true;
-      return close_after(kStallLimit);
-    }
-    const Outbox::Progress progress = outbox_->take(taken_);
-    if (progress.status == 0) return;
-    if (!std::exchange(header_sent_, true)) append_header(progress);
-    if (!progress.streamed || !chunked_) {
-      if (!head_only_) output_ += taken_;
-    } else {
-      if (!taken_.empty()) fmt::format_to(std::back_inserter(output_), "{:x}\r\n{}\r\n", taken_.size(), taken_);
-      if (progress.ended) output_ += "0\r\n\r\n";
-    }
-    reply_ended_ = progress.ended;
-    if (reply_ended_ || !output_.empty()) write();
+  void flush_soon() override {
+    asio::post(loop_.io, [self = shared_from_this()] { self->flush(); });
+  }
+
+  void close_soon() override {
+    asio::post(loop_.io, [self = shared_from_this()] { self->close(); });
   }
 
   // The server is stopping: only a reply under way may still leave.
@@ -144,164 +107,257 @@ class Connection : public std::enable_shared_from_this<Connection> {
     closing_ = true;
   }
 
+ private:
+  // A request from its first byte to its last.
+  struct Arrival {
+    explicit Arrival(const Shared& shared) : parser(shared.config.limits), body(shared.bodies) {}
+
+    RequestParser parser;
+    Lease body;
+    Clock::time_point start = Clock::now();
+  };
+
   void close() {
     if (loop_.connections.erase(this) == 0) return;
+    if (!surplus_) --shared_.connections;
     ErrorCode error;
     error = socket_.close(error);
     timer_.cancel();
-    if (outbox_) std::exchange(outbox_, nullptr)->detach();
+    arrival_.reset();
+    if (outbox_) drop_outbox();
   }
 
- private:
-  void close_after(std::chrono::seconds delay) {
+  void drop_outbox() {
+    std::exchange(outbox_, nullptr)->detach();
+    --shared_.replies;
+  }
+
+  void close_after(Clock::duration delay) {
     if (closing_) return;
-    timer_.expires_after(delay);
+    timer_.expires_after(surplus_ ? std::min<Clock::duration>(delay, kClosingLimit) : delay);
     timer_.async_wait([self = shared_from_this()](ErrorCode error) {
       // A wait that ended just before the timer was moved reports no error.
-      if (!error && self->timer_.expiry() <= std::chrono::steady_clock::now()) self->close();
+      if (error || self->timer_.expiry() > Clock::now()) return;
+      self->arrival_ ? self->refuse({408, "The request arrived too slowly."}) : self->close();
     });
   }
 
   void stay_open() {
-    if (!closing_) timer_.expires_at(std::chrono::steady_clock::time_point::max());
+    if (!closing_) timer_.expires_at(Clock::time_point::max());
   }
 
   void read() {
-    socket_.async_read_some(asio::buffer(buffer_), [self = shared_from_this()](ErrorCode error, size_t size) {
-      if (error || !self->socket_.is_open()) return self->close();
-      if (!self->unreadable_) self->input_.append(self->buffer_.data(), size);
-      if (self->input_.size() > kMaxHeaderBytes + kMaxBodyBytes) return self->close();
+    // Requests that were sent ahead wait for the reply before them: a few here, and the rest in the kernel.
+    if (reading_ || !socket_.is_open() || (outbox_ && input_.size() > kReadBytes)) return;
+    reading_ = true;
+    socket_.async_wait(Socket::wait_read, [self = shared_from_this()](ErrorCode error) {
+      self->reading_ = false;
+      if (error || !self->receive()) return self->close();
       self->parse();
       self->read();
     });
   }
 
-  // Requests that were sent ahead wait in `input_` until the reply before them has left.
+  // False if the client has gone, or has broken TLS.
+  bool receive() {
+    ErrorCode error;
+    const size_t size = socket_.read_some(asio::buffer(loop_.buffer), error);
+    if (error) return error == asio::error::would_block;
+    if (unreadable_) return true;
+    const std::string_view bytes(loop_.buffer.data(), size);
+    if (!tls_) {
+      input_ += bytes;
+      return true;
+    }
+    const bool open = tls_->decrypt(bytes, input_);
+    if (output_.empty() && tls_->has_output()) write();  // the handshake, or an alert
+    return open;
+  }
+
   void parse() {
     if (outbox_ || input_.empty()) return;
-    if (!parser_) {
-      parser_.emplace();
-      parser_->header_limit(kMaxHeaderBytes);
-      parser_->body_limit(kMaxBodyBytes);
+    if (!arrival_) {
+      arrival_.emplace(shared_);
+      reply_headers_.clear();
+      close_after(limits_.stall);
     }
-    const bool had_header = parser_->is_header_done();
-    ErrorCode error;
-    size_t used = 0;
-    while (!error && used < input_.size() && !parser_->is_done()) {
-      used += parser_->put(asio::buffer(input_) + used, error);
+    RequestParser& parser = arrival_->parser;
+    const bool had_header = parser.has_header();
+    if (!had_header) {
+      if (const auto refusal = parser.read_header(input_)) return refuse(*refusal);
+      if (!parser.has_header() || !admit(*arrival_)) return;
     }
-    input_.erase(0, used);
-    if (error && error != beast::error::need_more) return refuse(error);
-    if (parser_->is_done()) return dispatch();
-    close_after(kStallLimit);
-    if (!had_header && parser_->is_header_done() && output_.empty() &&
-        boost::beast::iequals(parser_->get()[beast::field::expect], "100-continue")) {
-      output_ = "HTTP/1.1 100 Continue\r\n\r\n";
-      write();
+    if (const auto refusal = parser.read_body(input_)) return refuse(*refusal);
+    const size_t size = parser.request().body.size();
+    if (!arrival_->body.resize(size)) return refuse({503, "The server holds too many large requests. Try again."});
+    if (parser.done()) {
+      HttpRequest request = begin_reply(*arrival_, true);
+      return shared_.handler(std::move(request), outbox_);
+    }
+    const std::chrono::milliseconds earned(size * 1000 / limits_.body_bytes_per_second);
+    close_after(limits_.stall + std::min(arrival_->start + earned - Clock::now(), Clock::duration::zero()));
+    if (!had_header && parser.expects_continue()) {
+      pending_ += "HTTP/1.1 100 Continue\r\n\r\n";
+      if (output_.empty()) write();
     }
   }
 
-  void dispatch() {
-    auto& message = parser_->get();
-    const std::string_view target = message.target();
-    const HttpRequest request{.method = message.method_string(),
-                              .path = std::string(target.substr(0, target.find('?'))),
-                              .content_type = message[beast::field::content_type],
-                              .request_id = message["X-Request-Id"],
-                              .body = std::move(message.body())};
-    chunked_ = message.version() >= 11;
-    keep_alive_ = chunked_ && message.keep_alive();
-    head_only_ = message.method() == beast::verb::head;
-    begin_reply(fmt::format("{} {}", request.method, request.path));
-    loop_.handler(request, outbox_);
-  }
-
-  void refuse(ErrorCode error) {
-    int status = 400;
-    std::string message = fmt::format("The request is not valid HTTP: {}.", error.message());
-    if (error == beast::error::body_limit) {
-      status = 413;
-      message = fmt::format("The request's body is larger than {}.", log::bytes(kMaxBodyBytes));
-    } else if (error == beast::error::header_limit) {
-      status = 431;
-      message = fmt::format("The request's header is larger than {}.", log::bytes(kMaxHeaderBytes));
+  // False if the header alone has been answered.
+  bool admit(Arrival& arrival) {
+    Screening screening = shared_.config.screen(arrival.parser.request());
+    reply_headers_ = std::move(screening.headers);
+    if (screening.status != 0) {
+      begin_reply(arrival, arrival.parser.done());
+      outbox_->send(screening.status, screening.body);
+      return false;
     }
-    unreadable_ = true;
-    keep_alive_ = head_only_ = false;
-    input_.clear();
-    begin_reply("-");
-    outbox_->send(status, loop_.config.error_body(status, message));
+    // A full server is not a dead one, so a probe still gets its answer.
+    if (surplus_ && !arrival.parser.done()) {
+      refuse({503, fmt::format("The server has its most connections open, {}. Try again.", limits_.connections)});
+      return false;
+    }
+    return true;
   }
 
-  void begin_reply(std::string request_line) {
-    request_line_ = std::move(request_line);
-    parser_.reset();
-    stay_open();
+  void refuse(const Refusal& refusal) {
+    if (!arrival_) return;
+    begin_reply(*arrival_, false);
+    outbox_->send(refusal.status, refusal.json());
+  }
+
+  // Ends the arrival. Unless it was `whole`, the start of the next request cannot be found.
+  HttpRequest begin_reply(Arrival& arrival, bool whole) {
+    HttpRequest request = std::move(arrival.parser.request());
+    chunked_ = arrival.parser.is_http_1_1();
+    keep_alive_ = whole && !surplus_ && arrival.parser.wants_keep_alive();
+    head_only_ = request.method == "HEAD";
     header_sent_ = false;
-    outbox_ = std::make_shared<Outbox>(shared_from_this());
+    request_line_.clear();
+    if (shared_.config.access_log && std::ranges::count(shared_.config.unlogged_paths, request.path) == 0) {
+      request_line_ = fmt::format("{} {}", request.method, request.path).substr(0, kLoggedBytes);
+    }
+    if (!whole) ignore_input();
+    if (input_.empty()) input_.shrink_to_fit();
+    stay_open();
+    outbox_ = std::make_shared<Outbox>(shared_from_this(), limits_.unread_bytes, Lease(shared_.unread),
+                                       std::move(arrival.body));
+    ++shared_.replies;
+    arrival_.reset();
+    return request;
+  }
+
+  void ignore_input() {
+    unreadable_ = true;
+    input_.clear();
+  }
+
+  // Writes what the outbox holds, unless a write is under way: its end comes back here.
+  void flush() {
+    if (!outbox_) return;
+    if (!output_.empty()) {
+      if (!std::exchange(backed_up_, true)) close_after(limits_.stall);
+      return;
+    }
+    const Outbox::Progress progress = outbox_->take(taken_);
+    if (progress.status == 0) return;
+    if (!std::exchange(header_sent_, true)) append_header(progress);
+    if (!progress.streamed || !chunked_) {
+      if (!head_only_) pending_ += taken_;
+    } else {
+      if (!taken_.empty()) fmt::format_to(std::back_inserter(pending_), "{:x}\r\n{}\r\n", taken_.size(), taken_);
+      if (progress.ended) pending_ += "0\r\n\r\n";
+    }
+    empty(taken_);
+    reply_ended_ = progress.ended;
+    if (!pending_.empty()) return write();
+    if (reply_ended_) end_reply();
+  }
+
+  // A buffer that is reused saves an allocation for every token, but one that a burst has grown would stay large.
+  static void empty(std::string& buffer) {
+    buffer.clear();
+    if (buffer.capacity() > 4096) buffer.shrink_to_fit();
   }
 
   void append_header(const Outbox::Progress& progress) {
-    const auto out = std::back_inserter(output_);
-    const std::string_view reason = beast::obsolete_reason(beast::int_to_status(progress.status));
+    const auto out = std::back_inserter(pending_);
     const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
-    fmt::format_to(out, "HTTP/1.1 {} {}\r\ndate: {:%a, %d %b %Y %T} GMT\r\n", progress.status, reason, now);
+    fmt::format_to(out, "HTTP/1.1 {} {}\r\ndate: {:%a, %d %b %Y %T} GMT\r\n{}", progress.status,
+                   reason_phrase(progress.status), now, reply_headers_);
+    if (progress.streamed || !taken_.empty()) fmt::format_to(out, "content-type: {}\r\n", progress.type);
     if (progress.streamed) {
-      output_ += "content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n";
-      if (chunked_) output_ += "transfer-encoding: chunked\r\n";
+      pending_ += "cache-control: no-cache\r\n";
+      if (chunked_) pending_ += "transfer-encoding: chunked\r\n";
     } else {
-      if (!taken_.empty()) output_ += "content-type: application/json\r\n";
       fmt::format_to(out, "content-length: {}\r\n", taken_.size());
     }
-    output_ += keep_alive_ ? "\r\n" : "connection: close\r\n\r\n";
-    if (loop_.config.access_log) log::info("{} {} {}", peer_, request_line_, progress.status);
+    if (shared_.draining) keep_alive_ = false;
+    pending_ += keep_alive_ ? "\r\n" : "connection: close\r\n\r\n";
+    if (!request_line_.empty()) log::info("{} {:?} {}", peer_, request_line_, progress.status);
   }
 
+  // No write may be under way.
   void write() {
-    if (reply_ended_ || backed_up_) close_after(kStallLimit);
-    socket_.async_write_some(asio::buffer(output_) + written_,
-                             [self = shared_from_this()](ErrorCode error, size_t size) {
+    if (!tls_) {
+      output_.swap(pending_);
+    } else if (!tls_->encrypt(pending_, reply_ended_ && !keep_alive_, output_)) {
+      return close_soon();
+    }
+    empty(pending_);
+    write_rest(0);
+  }
+
+  void write_rest(size_t written) {
+    if (reply_ended_ || backed_up_) close_after(limits_.stall);
+    socket_.async_write_some(asio::buffer(output_) + written,
+                             [self = shared_from_this(), written](ErrorCode error, size_t size) {
                                if (error || !self->socket_.is_open()) return self->close();
-                               self->written_ += size;
-                               if (self->written_ < self->output_.size()) return self->write();
-                               self->output_.clear();
-                               self->written_ = 0;
-                               if (std::exchange(self->backed_up_, false)) self->stay_open();
-                               self->reply_ended_ ? self->end_reply() : self->flush();
+                               written + size < self->output_.size() ? self->write_rest(written + size) : self->wrote();
                              });
+  }
+
+  void wrote() {
+    empty(output_);
+    if (!pending_.empty() || (tls_ && tls_->has_output())) return write();
+    if (std::exchange(backed_up_, false)) stay_open();
+    reply_ended_ ? end_reply() : flush();
   }
 
   void end_reply() {
     if (closing_) return close();
-    std::exchange(outbox_, nullptr)->detach();
+    drop_outbox();
     reply_ended_ = false;
-    output_.shrink_to_fit();
-    std::string().swap(taken_);
     if (keep_alive_) {
-      close_after(std::chrono::seconds(loop_.config.keep_alive_seconds));
-      return parse();
+      close_after(std::chrono::seconds(shared_.config.keep_alive_seconds));
+      parse();
+    } else {
+      // Closing with unread input would reset the connection, and the client could lose the reply.
+      ignore_input();
+      ErrorCode error;
+      error = socket_.shutdown(Socket::shutdown_send, error);
+      close_after(kClosingLimit);
     }
-    // Closing with unread input would reset the connection, and the client could lose the reply.
-    unreadable_ = true;
-    input_.clear();
-    ErrorCode error;
-    error = socket_.shutdown(Socket::shutdown_send, error);
-    close_after(kClosingLimit);
+    read();
   }
 
   Loop& loop_;
+  Shared& shared_;
+  const HttpLimits& limits_;
   Socket socket_;
+  std::unique_ptr<TlsSession> tls_;
   asio::steady_timer timer_;
   std::string peer_;
+  bool surplus_ = false;  // over the limit on connections: it gets one short exchange
   bool closing_ = false;  // the timer is final
 
-  std::array<char, size_t{16} << 10> buffer_;
-  std::string input_;        // read but not parsed
+  bool reading_ = false;
   bool unreadable_ = false;  // no more requests will be served, so input is dropped
-  std::optional<beast::request_parser<beast::string_body>> parser_;
+  std::string input_;        // read but not parsed
+  std::optional<Arrival> arrival_;
 
   std::shared_ptr<Outbox> outbox_;  // set from a request's last byte to its reply's
-  std::string request_line_;
+  std::string request_line_;        // empty if it is not to be logged
+  std::string reply_headers_;
   bool keep_alive_ = false;
   bool chunked_ = false;
   bool head_only_ = false;
@@ -309,23 +365,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool reply_ended_ = false;  // `output_` holds the reply's last bytes
   bool backed_up_ = false;    // more waits behind the write under way
   std::string taken_;
-  std::string output_;  // not empty while a write is under way
-  size_t written_ = 0;
+  std::string pending_;  // for the next write, before TLS
+  std::string output_;   // not empty while a write is under way
 };
-
-// It posts under the lock, so that nothing reaches a loop after its last connection has closed.
-inline void Outbox::put(std::string_view bytes, Progress progress) {
-  const std::scoped_lock lock(mutex_);
-  if (!connection_ || progress_.ended) return;
-  if (queued_.size() > kMaxQueuedBytes) {
-    log::warning("Dropped a client that had left {} of its stream unread", log::bytes(kMaxQueuedBytes));
-    asio::io_context& io = connection_->io();
-    asio::post(io, [connection = std::move(connection_)] { connection->close(); });
-    return;
-  }
-  queued_ += bytes;
-  progress_ = progress;
-  if (!std::exchange(awake_, true)) asio::post(connection_->io(), [connection = connection_] { connection->flush(); });
-}
 
 }  // namespace quire::http

@@ -17,8 +17,8 @@ class Server {
   explicit Server(ServerConfig config);
   ~Server();
 
-  // Logs the address and serves until SIGINT or SIGTERM. If the engine dies, throws Error with the reason. Either way,
-  // open requests first get an error. Call it once.
+  // Logs the address and serves until SIGINT or SIGTERM, then drains. If the engine dies, throws Error with the reason.
+  // Either way, the requests that are still open first get an error. Call it once.
   void run(Frontend& frontend);
 
  private:

@@ -12,6 +12,7 @@
 #include "base/log.h"
 #include "jinja/template.h"
 #include "jinja/unicode.h"
+#include "text/json_tree.h"
 
 namespace quire {
 namespace {
@@ -45,15 +46,8 @@ Value to_value(const Json& json, int depth = 0) {
   return Value::dict(std::move(entries));
 }
 
-Value parse_json(std::string_view text, std::string_view what) {
-  // Depth is checked while parsing, because an ordered object copies its values, recursively, as it grows.
-  const auto check_depth = [&](int depth, Json::parse_event_t, Json&) {
-    if (depth > kMaxJsonDepth) fail("{} is nested more than {} deep", what, kMaxJsonDepth);
-    return true;
-  };
-  const Json json = Json::parse(text, check_depth, false);
-  if (json.is_discarded()) fail("{} is not valid JSON", what);
-  return to_value(json);
+Value parse_json(std::string_view text, std::string_view what, size_t max_members = kMaxJsonMembers) {
+  return to_value(parse_json_tree(text, what, kMaxJsonDepth, max_members));
 }
 
 // None if `object` is not a dict or lacks the key.
@@ -80,7 +74,7 @@ std::string read_file(const fs::path& path) {
 
 Value read_config(const fs::path& path) {
   if (!fs::exists(path)) return Value::dict({});
-  Value config = parse_json(read_file(path), path.string());
+  Value config = parse_json(read_file(path), path.string(), SIZE_MAX);
   if (!config.is(Kind::dict)) fail("{} does not hold a JSON object", path.string());
   return config;
 }

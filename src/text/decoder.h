@@ -40,6 +40,7 @@ class Decoder {
   int32_t size() const { return static_cast<int32_t>(spellings_.size()); }
   bool has(int32_t id) const { return id >= 0 && id < size() && !spellings_[id].empty(); }
 
+  std::string_view spelling(int32_t id) const { return has(id) ? spellings_[id] : std::string_view(); }
   std::string_view bytes(int32_t id) const { return has(id) ? bytes_[id] : std::string_view(); }
   std::string bytes_as_first_token(int32_t id) const { return read(spellings_[id], true); }
 

@@ -122,6 +122,7 @@ std::string Tokenizer::decode(std::span<const int32_t> ids, bool skip_special_to
 }
 
 std::string_view Tokenizer::bytes(int32_t id) const { return decoder().bytes(id); }
+std::string_view Tokenizer::spelling(int32_t id) const { return decoder().spelling(id); }
 bool Tokenizer::is_special(int32_t id) const { return decoder().has(id) && parts_->special[id]; }
 std::optional<int32_t> Tokenizer::find(std::string_view token) const { return parts_->find(token); }
 int32_t Tokenizer::vocab_size() const { return decoder().size(); }

@@ -41,6 +41,9 @@ class Tokenizer {
   // The id of a token as the vocabulary spells it: "Ġthe", "<|im_end|>".
   std::optional<int32_t> find(std::string_view token) const;
 
+  // The reverse. Empty for an id that the tokenizer lacks.
+  std::string_view spelling(int32_t id) const;
+
   // One more than the highest id, added tokens included.
   int32_t vocab_size() const;
 

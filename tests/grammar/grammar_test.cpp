@@ -110,7 +110,7 @@ TEST(Grammar, J1RefusesWithTheReason) {
   expect_refusal(schema(R"({"properties": {"a": {"$ref": "#"}}, "required": ["a"]})"), "no value satisfies");
   expect_refusal(schema(R"({"items": {"type": "string"}, "uniqueItems": true})"), "uniqueItems");
   expect_refusal(schema(R"({"type": "string", "not": {"pattern": "a"}})"), "'pattern' cannot be enforced");
-  expect_refusal(schema("{"), "not JSON");
+  expect_refusal(schema("{"), "not valid JSON");
   expect_refusal({Kind::regex, "a(?=b)"}, "lookahead");
   expect_refusal({Kind::regex, "a^b"}, "only at the ends");
   expect_refusal({Kind::choice}, "nothing to choose");

@@ -1,7 +1,6 @@
 """HTTP itself, clients that leave or stall, and the ways in which a server ends."""
 
 import contextlib
-import http.client
 import json
 import select
 import signal
@@ -11,26 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from support.raw_http import ENDLESS, HEALTH, post, read_reply, read_to_end
 from support.server import ScriptedServer, wait_for
-
-ENDLESS = {"prompt": [1000], "temperature": 0, "max_tokens": 30000}
-HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
-
-
-def post(fields, version="1.1", headers=""):
-    body = json.dumps(fields)
-    head = f"POST /v1/completions HTTP/{version}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n"
-    return f"{head}{headers}\r\n{body}".encode()
-
-
-def read_reply(connection):
-    reply = http.client.HTTPResponse(connection)
-    reply.begin()
-    return reply.status, reply.read()
-
-
-def read_to_end(connection):
-    return b"".join(iter(lambda: connection.recv(1 << 20), b""))
 
 
 @pytest.fixture(scope="module")

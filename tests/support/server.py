@@ -32,25 +32,28 @@ def tokenizer_folder():
 
 
 class Server:
-    """A context manager. `command` gets `--host` and `--port` appended."""
+    """A context manager. `command` gets `--host` and `--port` appended. `options` go to Popen."""
 
-    def __init__(self, *command, host="127.0.0.1", port=0, start_seconds=300):
+    def __init__(self, *command, host="127.0.0.1", port=0, start_seconds=300, **options):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         command = [*map(str, command), "--host", host, "--port", str(port)]
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, **options
+            )
         try:
-            self.port = int(wait_for(self._find_port, "the server to start", start_seconds)[1])
+            scheme, port = wait_for(self._find_address, "the server to start", start_seconds).groups()
         except BaseException:
             self.__exit__()
             raise
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.port = int(port or 0)  # a Unix socket has none
+        self.url = f"{scheme}://127.0.0.1:{self.port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=120)
 
-    def _find_port(self):
+    def _find_address(self):
         assert self.process.poll() is None, f"the server ended with {self.process.returncode}:\n{self.log()}"
-        return re.search(r"Serving on http://\S+:(\d+)\n", self.log())
+        return re.search(r"Serving on (https?)://(?:unix:.+|\S+:(\d+))\n", self.log())
 
     def __enter__(self):
         return self
@@ -71,14 +74,18 @@ class Server:
 
     def request(self, path, body=None, headers=None):
         """Returns the status and the raw body. A `body` makes it a POST: bytes, or a value to write as JSON."""
+        status, _, reply = self.exchange("GET" if body is None else "POST", path, body, headers)
+        return status, reply
+
+    def exchange(self, method, path, body=None, headers=None):
+        """Returns the status, the headers and the raw body."""
         if body is not None and not isinstance(body, bytes):
             body = json.dumps(body).encode()
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         try:
-            method = "GET" if body is None else "POST"
             connection.request(method, path, body, {"Content-Type": "application/json"} | (headers or {}))
             reply = connection.getresponse()
-            return reply.status, reply.read()
+            return reply.status, reply.headers, reply.read()
         finally:
             connection.close()
 
