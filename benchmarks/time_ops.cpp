@@ -70,12 +70,15 @@ class Bench {
     });
   }
 
-  // `seqs` sequences of `length` tokens, of which the last `query` are this step's.
-  void attention(DType cache_dtype, int seqs, int query, int length) {
+  // `seqs` sequences of `length` tokens, of which the last `query` are this step's. Ragged ones are spread evenly from
+  // nothing to twice that.
+  void attention(DType cache_dtype, int seqs, int query, int length, bool ragged = false) {
+    const int longest = ragged ? 2 * length : length;
+    const auto length_of = [&](int seq) { return ragged ? length * (2 * (seq * 37 % seqs) + 1) / seqs : length; };
     const AttentionDesc layer{
         .heads = 32, .kv_heads = 8, .head_size = 128, .cache_dtype = cache_dtype, .block_tokens = kBlockTokens};
     const int64_t page_bytes = backend_->select(layer).page_bytes;
-    const int max_blocks = ceil_div(length, kBlockTokens);
+    const int max_blocks = ceil_div(longest, kBlockTokens);
     const int tokens = seqs * query;
     std::vector<int32_t> blocks(int64_t{seqs} * max_blocks);
     std::iota(blocks.begin(), blocks.end(), 0);
@@ -92,10 +95,10 @@ class Bench {
       return held.back().as<int32_t>();
     };
     const auto zero = [](int) { return 0; };
-    const RowTables tables{.tokens = table(int64_t{seqs} * length, zero),
-                           .lengths = table(seqs, [&](int) { return length - query; }),
+    const RowTables tables{.tokens = table(int64_t{seqs} * longest, zero),
+                           .lengths = table(seqs, [&](int i) { return length_of(i) - query; }),
                            .blocks = table(std::ssize(blocks), [&](int i) { return blocks[i]; }),
-                           .max_len = length,
+                           .max_len = longest,
                            .max_blocks = max_blocks,
                            .block_tokens = kBlockTokens};
     const Batch batch{.seqs = seqs,
@@ -132,8 +135,10 @@ class Bench {
     });
     const double operations = 4.0 * kHidden * tokens * (length - (query - 1) / 2.0);
     const double bytes = 1.0 * seqs * length * static_cast<double>(page_bytes) / kBlockTokens;
-    fmt::println("{:8} cache, {:3} x {:4} of {:5}: rope_store {:5.1f}, attend {:7.1f} ({:.0f} TFLOP/s, {:.2f} TB/s)",
-                 cache_dtype, seqs, query, length, rope, attend, operations / attend / 1e6, bytes / attend / 1e6);
+    fmt::println(
+        "{:8} cache, {:3} x {:4} of {:5}{:7}: rope_store {:5.1f}, attend {:7.1f} ({:.0f} TFLOP/s, {:.2f} TB/s)",
+        cache_dtype, seqs, query, length, ragged ? " ragged" : "", rope, attend, operations / attend / 1e6,
+        bytes / attend / 1e6);
   }
 
   void print_token_counts() const {
@@ -212,6 +217,7 @@ void run() {
     for (const auto& [seqs, length] : {std::pair{1, 256}, {1, 16000}, {8, 640}, {64, 1128}, {64, 4096}, {512, 192}}) {
       bench.attention(cache, seqs, 1, length);
     }
+    bench.attention(cache, 64, 1, 4096, true);
     bench.attention(cache, 8, 1000, 1000);
     bench.attention(cache, 1, 4096, 4096);
     bench.attention(cache, 1, 8192, 16000);

@@ -6,7 +6,7 @@ namespace quire::cuda {
 
 bool available() { return false; }
 
-std::unique_ptr<Backend> make_backend() {
+std::unique_ptr<Backend> make_backend(const Options&) {
   fail("this build of Quire has no CUDA back end: build it again with the CUDA 13 toolkit installed");
 }
 

@@ -7,11 +7,11 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "cuda/attention/attention.h"
 #include "cuda/common/kernels.h"
 #include "cuda/cublas.h"
 #include "cuda/gemm.h"
 #include "cuda/runtime.h"
-#include "cuda/sm80/attention.h"
 #include "cuda/uploader.h"
 
 namespace quire::cuda {
@@ -62,7 +62,10 @@ DeviceInfo open_device() {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend() { gemm_.emplace(*this, stream()); }
+  explicit CudaBackend(const Options& options)
+      : attention_(info_.processors, info_.capability == 90 && options.sm90, stream()) {
+    gemm_.emplace(*this, stream());
+  }
 
   const DeviceInfo& info() const override { return info_; }
 
@@ -137,11 +140,11 @@ class CudaBackend final : public Backend {
   }
 
   Choice select(const LayerDesc& layer) const override { return Gemm::select(layer, info_); }
-  AttentionChoice select(const AttentionDesc& layer) const override { return sm80::select_attention(layer); }
+  AttentionChoice select(const AttentionDesc& layer) const override { return attention_.select(layer); }
   PackedWeight pack(const Choice& choice, WeightShard shard) override { return gemm_->pack(choice, shard); }
 
   int64_t attention_workspace(const AttentionDesc& layer, int seqs, int tokens) const override {
-    return sm80::attention_workspace(layer, seqs, tokens, info_.processors);
+    return attention_.workspace(layer, seqs, tokens);
   }
   int64_t sample_workspace(int rows) const override { return cuda::sample_workspace(rows); }
 
@@ -153,7 +156,7 @@ class CudaBackend final : public Backend {
   void linear(const LinearArgs& args) override { gemm_->run(args); }
   void silu_mul(const SiluMulArgs& args) override { launch(args, 1, stream()); }
   void rope_store(const RopeStoreArgs& args) override { launch(args, stream()); }
-  void plan_attention(const PlanAttentionArgs& args) override { sm80::launch(args, info_.processors, stream()); }
+  void plan_attention(const PlanAttentionArgs& args) override { attention_.plan(args); }
   void adjust_logits(const AdjustLogitsArgs& args) override { launch(args, stream()); }
   void sample(const SampleArgs& args) override { launch(args, info_.processors, stream()); }
   void score(const ScoreArgs& args) override { launch(args, stream()); }
@@ -165,11 +168,11 @@ class CudaBackend final : public Backend {
   }
 
   void attend(const AttendArgs& args) override {
-    if (args.out.format.kind != ActFormat::fp8_token) return sm80::launch(args, info_.processors, stream());
+    if (args.out.format.kind != ActFormat::fp8_token) return attention_.attend(args);
     // A token's scale depends on all its heads, which different blocks compute.
     AttendArgs wide = args;
     wide.out = {.values = args.out.wide};
-    sm80::launch(wide, info_.processors, stream());
+    attention_.attend(wide);
     quantize({.in = args.out.wide, .out = args.out});
   }
 
@@ -182,6 +185,7 @@ class CudaBackend final : public Backend {
   int64_t total_ = CudaBackend::memory().total;
   Stream stream_ = make_stream();
   Uploader uploader_;
+  Attention attention_;
   std::optional<Gemm> gemm_;
 };
 
@@ -195,6 +199,6 @@ bool available() {
   return status != cudaErrorNoDevice && status != cudaErrorStubLibrary;
 }
 
-std::unique_ptr<Backend> make_backend() { return std::make_unique<CudaBackend>(); }
+std::unique_ptr<Backend> make_backend(const Options& options) { return std::make_unique<CudaBackend>(options); }
 
 }  // namespace quire::cuda

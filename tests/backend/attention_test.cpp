@@ -102,6 +102,16 @@ TEST_P(Ops, AttendHundredsOfSequences) {
   }
 }
 
+// More work than a GPU has room for at once, so that its blocks each take several items.
+TEST_P(Ops, AttendManyLongSequences) {
+  for (const bool fp8 : {false, true}) {
+    const AttentionDesc desc = layer(dtype(), fp8, 16, 8, fp8 ? 128 : 64, 32);
+    std::vector<Shape> shapes(gpu() ? 90 : 4);
+    for (Shape& shape : shapes) shape = {random_.below(900), random_.below(2) == 0 ? 1 : 9 + random_.below(8)};
+    run(backend(), "ragged", {desc}, shapes);
+  }
+}
+
 // Scores far beyond what exp can take, unless the maximum is subtracted.
 TEST_P(Ops, AttendLargeScores) {
   for (const AttentionDesc& desc : layers(dtype(), gpu())) {

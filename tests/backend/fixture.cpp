@@ -23,6 +23,7 @@ std::vector<Target> backends() {
     result.push_back({name, [set] { return cpu::make_backend({.threads = 3, .instruction_set = set}); }});
   }
   result.push_back({"cuda", [] { return cuda::available() ? cuda::make_backend() : nullptr; }});
+  result.push_back({"cuda_sm80", [] { return cuda::available() ? cuda::make_backend({.sm90 = false}) : nullptr; }});
   return result;
 }
 
@@ -30,7 +31,7 @@ std::vector<Target> backends_by_type() {
   std::vector<Target> result;
   for (const Target& target : backends()) {
     for (const DType dtype : {DType::bf16, DType::f16, DType::f32}) {
-      if (dtype != DType::f32 || target.name != "cuda") result.push_back({target.name, target.make, dtype});
+      if (dtype != DType::f32 || !target.name.starts_with("cuda")) result.push_back({target.name, target.make, dtype});
     }
   }
   return result;

@@ -95,6 +95,29 @@ __device__ T block_reduce(T value, Op op, T neutral) {
   return lane_reduce(lane < blockDim.x / kWarp ? by_warp[lane] : neutral, op);
 }
 
+using Count = unsigned long long;  // the type that CUDA's 64-bit atomics and shuffles take
+
+struct Scan {
+  Count before;  // the sum over lower threads
+  Count total;
+};
+
+// Over a block of kMaxThreads threads.
+__device__ inline Scan block_scan(Count value) {
+  __shared__ Count by_warp[kMaxThreads / kWarp];
+  const int lane = threadIdx.x % kWarp;
+  const int warp = threadIdx.x / kWarp;
+  Count through = value;
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const Count lower = lane_up(through, distance);
+    if (lane >= distance) through += lower;
+  }
+  __syncthreads();  // an earlier call's readers
+  if (lane == kWarp - 1) by_warp[warp] = through;
+  __syncthreads();
+  return {through - value + lane_reduce(lane < warp ? by_warp[lane] : 0, Sum()), lane_reduce(by_warp[lane], Sum())};
+}
+
 // True in the last of `blocks` blocks to arrive, which can then read what all of them wrote (past L1: use __ldcg). It
 // leaves `arrivals` at zero for the next launch.
 __device__ inline bool last_to_arrive(int* arrivals, int blocks) {
@@ -117,6 +140,14 @@ struct Grid {
 // Whole warps for `work` items, up to `most` threads.
 inline int64_t threads_for(int64_t work, int64_t most = kMaxThreads) {
   return work < most ? round_up(work, kWarp) : most;
+}
+
+// A kernel must ask for more than 48 KB of shared memory.
+template <auto kKernel, int kBytes>
+void allow_shared_bytes() {
+  static const cudaError_t status =
+      cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel), cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
+  check(status, "reserving shared memory");
 }
 
 // An empty grid is no work, not an error.

@@ -7,8 +7,6 @@
 // Finding a threshold among a row's logits without sorting them. For blocks of kMaxThreads threads.
 namespace quire::cuda {
 
-using Count = unsigned long long;  // the type that CUDA's 64-bit atomics and shuffles take
-
 // Keys order as the floats do, with the two zeros equal.
 __device__ inline uint32_t to_key(float value) {
   const uint32_t bits = __float_as_uint(value + 0.0F);
@@ -20,26 +18,6 @@ __device__ inline float largest_of(const float* logits, int size) {
 #pragma unroll 4
   for (int i = threadIdx.x; i < size; i += kMaxThreads) value = fmaxf(value, logits[i]);
   return block_reduce(value, Max(), -INFINITY);
-}
-
-struct Scan {
-  Count before;  // the sum over lower threads
-  Count total;
-};
-
-__device__ inline Scan block_scan(Count value) {
-  __shared__ Count by_warp[kMaxThreads / kWarp];
-  const int lane = threadIdx.x % kWarp;
-  const int warp = threadIdx.x / kWarp;
-  Count through = value;
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const Count lower = lane_up(through, distance);
-    if (lane >= distance) through += lower;
-  }
-  __syncthreads();  // an earlier call's readers
-  if (lane == kWarp - 1) by_warp[warp] = through;
-  __syncthreads();
-  return {through - value + lane_reduce(lane < warp ? by_warp[lane] : 0, Sum()), lane_reduce(by_warp[lane], Sum())};
 }
 
 struct Threshold {

@@ -45,4 +45,33 @@ __device__ inline uint32_t pack_e4m3(float first, float second) {
   return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
 }
 
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ inline float fast_exp2(float x) {
+  float y = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Four E4M3 codes as two pairs of float16, exactly.
+__device__ inline uint2 widen_e4m3(uint32_t codes) {
+  uint2 pairs;
+#if __CUDA_ARCH__ >= 890
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
+#else
+  // Ampere has no such instruction. A code's fields, moved into a float16's, read as 1/256 of its value.
+  const auto widen = [](uint32_t high_bytes) {
+    uint32_t pair = (high_bytes & 0x80008000U) | (high_bytes >> 1 & 0x3f803f80U);
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00U));
+    return pair;
+  };
+  pairs = {widen(__byte_perm(codes, 0, 0x1404)), widen(__byte_perm(codes, 0, 0x3424))};
+#endif
+  return pairs;
+}
+
 }  // namespace quire::cuda

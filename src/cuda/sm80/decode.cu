@@ -32,55 +32,54 @@ struct Piece {
 
 // Runs this warp's share of the keys, and leaves a Partial for each row at `ring`.
 template <class V>
-__device__ void stream_keys(const Task<V>& task, std::byte* ring) {
+__device__ void stream_keys(const Task& task, std::byte* ring) {
   constexpr int kStages = Layout<V>::kStages;
   constexpr int kStride = kWarps * kRunKeys;
   const int end = task.item.end_key;
   const int begin = task.item.first_key + threadIdx.x / kWarp * kRunKeys;
   const auto fetch = [&](int first, int stage) {
-    if (first < end) task.fetch_run(first, shared_address(ring) + stage * V::kRunBytes);
+    if (first < end) fetch_run<V>(task, first, shared_address(ring) + stage * V::kRunBytes);
     commit_copies();
   };
 #pragma unroll
   for (int stage = 0; stage < kStages; ++stage) fetch(begin + stage * kStride, stage);
 
   uint4 queries[V::kSteps];
-  task.load_queries(0, queries);
-  Softmax<V, 1> softmax(task, 0);
+  load_queries<V>(task, 0, queries);
+  Sums<V, 1> sums(task, 0);
   for (int first = begin, stage = 0; first < end; first += kStride, stage = stage + 1 == kStages ? 0 : stage + 1) {
     await_copies<kStages - 1>();
     __syncwarp();
-    softmax.template add<1>([&](int, int step) { return queries[step]; }, shared_address(ring) + stage * V::kRunBytes,
-                            first);
+    sums.template add<1>([&](int, int step) { return queries[step]; }, shared_address(ring) + stage * V::kRunBytes,
+                         first);
     __syncwarp();
     fetch(first + kStages * kStride, stage);
   }
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float weight = softmax.weight(half);
+    const float weight = sums.softmax.weight(half);
     const int row = 8 * half + threadIdx.x % kWarp / 4;
     if (row >= task.item.rows) continue;
     Partial& partial = reinterpret_cast<Partial*>(ring)[row];
     if (threadIdx.x % 4 == 0) {
-      partial.top = softmax.top(half);
+      partial.top = sums.softmax.top(half);
       partial.weight = weight;
     }
 #pragma unroll
     for (int j = 0; j < 2 * V::kSteps; ++j) {
-      *reinterpret_cast<float2*>(&partial.values[V::channel(j / 2, j % 2)]) = softmax.values(half, j / 2, j % 2);
+      *reinterpret_cast<float2*>(&partial.values[V::channel(j / 2, j % 2)]) = sums.values(half, j / 2, j % 2);
     }
   }
 }
 
 template <class V>
-__global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_constant__ AttendParams params) {
+__device__ void run_item(const Task& task) {
   extern __shared__ uint4 shared[];
-  const Task<V> task(params, params.plan.decode);
-  if (task.index >= params.plan.counts->decode) return;
+  const AttendParams& params = task.params;
   const Item& item = task.item;
   const auto ring = [&](int warp) { return reinterpret_cast<std::byte*>(shared) + warp * Layout<V>::kWarpBytes; };
-  stream_keys(task, ring(threadIdx.x / kWarp));
+  stream_keys<V>(task, ring(threadIdx.x / kWarp));
   __syncthreads();
 
   const auto for_each_piece = [&](auto handle) {
@@ -129,11 +128,24 @@ __global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_consta
   });
 }
 
+template <class V>
+__global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_constant__ AttendParams params) {
+  Task task(params, params.plan.decode, blockIdx.x);
+  if (task.index >= params.plan.counts->workers) return;
+  while (true) {
+    run_item<V>(task);
+    if (task.item.next == 0) return;
+    task.item = params.plan.decode[task.item.next];
+    __syncthreads();  // all have read the Partials that the next keys replace
+  }
+}
+
 }  // namespace
 
 void launch_decode(const AttentionDesc& layer, const AttendParams& params, cudaStream_t stream) {
-  with_variant(layer, [&]<class V>(V) {
-    run_items<decode_kernel<V>, kWarps * Layout<V>::kWarpBytes>(params, params.plan.max_decode, stream);
+  with_format(layer, [&]<class F>(F) {
+    using V = Variant<F>;
+    run_items<decode_kernel<V>, kWarps * Layout<V>::kWarpBytes>(params, params.plan.max_workers, stream);
   });
 }
 

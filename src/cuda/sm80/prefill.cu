@@ -21,14 +21,14 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
   using L = Layout<V>;
   constexpr int kStageKeys = L::kRuns * kRunKeys;
   extern __shared__ uint4 shared[];
-  const Task<V> task(params, params.plan.prefill);
+  const Task task(params, params.plan.prefill, blockIdx.x);
   if (task.index >= params.plan.counts->prefill) return;
   const int warp = threadIdx.x / kWarp;
   const int first_row = warp * kWarpRows;
 
   const auto stage = [&](int round) { return shared_address(shared) + L::kQueryBytes + round % 2 * L::kStageBytes; };
   const auto fetch = [&](int round) {
-    if (warp < L::kRuns) task.fetch_run(round * kStageKeys + warp * kRunKeys, stage(round) + warp * V::kRunBytes);
+    if (warp < L::kRuns) fetch_run<V>(task, round * kStageKeys + warp * kRunKeys, stage(round) + warp * V::kRunBytes);
     commit_copies();
   };
   fetch(0);
@@ -40,30 +40,30 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     uint4 queries[V::kSteps];
-    task.load_queries(first_row + 16 * tile, queries);
+    load_queries<V>(task, first_row + 16 * tile, queries);
 #pragma unroll
     for (int step = 0; step < V::kSteps; ++step) query(tile, step) = queries[step];
   }
 
-  Softmax<V, kTiles> softmax(task, first_row);
+  Sums<V, kTiles> sums(task, first_row);
   const int last_key = first_row < task.item.rows ? task.last_key(first_row + kWarpRows - 1) : -1;
   const int rounds = ceil_div(task.item.end_key, kStageKeys);
   for (int round = 0; round < rounds; ++round) {
     await_copies<0>();
     __syncthreads();  // this stage has arrived, and all have left the other
     if (round + 1 < rounds) fetch(round + 1);
-    if (round * kStageKeys <= last_key) softmax.template add<L::kRuns>(query, stage(round), round * kStageKeys);
+    if (round * kStageKeys <= last_key) sums.template add<L::kRuns>(query, stage(round), round * kStageKeys);
   }
 
 #pragma unroll
   for (int i = 0; i < 2 * kTiles; ++i) {
-    const float factor = params.out_scale / softmax.weight(i);
+    const float factor = params.out_scale / sums.softmax.weight(i);
     const int row = first_row + 8 * i + threadIdx.x % kWarp / 4;
     if (row >= task.item.rows) continue;
     const int64_t offset = task.offset(row);
 #pragma unroll
     for (int j = 0; j < 2 * V::kSteps; ++j) {
-      const float2 pair = softmax.values(i, j / 2, j % 2);
+      const float2 pair = sums.values(i, j / 2, j % 2);
       task.write_pair(offset + V::channel(j / 2, j % 2), pair.x * factor, pair.y * factor);
     }
   }
@@ -72,7 +72,8 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
 }  // namespace
 
 void launch_prefill(const AttentionDesc& layer, const AttendParams& params, cudaStream_t stream) {
-  with_variant(layer, [&]<class V>(V) {
+  with_format(layer, [&]<class F>(F) {
+    using V = Variant<F>;
     run_items<prefill_kernel<V>, Layout<V>::kBytes>(params, params.plan.max_prefill, stream);
   });
 }

@@ -7,10 +7,6 @@
 // The instructions of the sm80 tier. Shared memory is addressed by 32-bit offsets.
 namespace quire::cuda::sm80 {
 
-__device__ inline uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
 // Starts a copy of 16 bytes, or of zeros if not `valid`.
 __device__ inline void copy_async(uint32_t to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0)
@@ -58,31 +54,6 @@ __device__ void mma(float (&sum)[4], uint4 a, uint2 b) {
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
   }
-}
-
-__device__ inline float fast_exp2(float x) {
-  float y = 0;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
-// Four E4M3 codes as two pairs of float16, exactly.
-__device__ inline uint2 widen_e4m3(uint32_t codes) {
-  uint2 pairs;
-#if __CUDA_ARCH__ >= 890
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-      : "=r"(pairs.x), "=r"(pairs.y)
-      : "r"(codes));
-#else
-  // Ampere has no such instruction. A code's fields, moved into a float16's, read as 1/256 of its value.
-  const auto widen = [](uint32_t high_bytes) {
-    uint32_t pair = (high_bytes & 0x80008000U) | (high_bytes >> 1 & 0x3f803f80U);
-    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00U));
-    return pair;
-  };
-  pairs = {widen(__byte_perm(codes, 0, 0x1404)), widen(__byte_perm(codes, 0, 0x3424))};
-#endif
-  return pairs;
 }
 
 }  // namespace quire::cuda::sm80

@@ -10,10 +10,11 @@
 // How a step's attention is shared out among thread blocks.
 //
 // The query heads that share a KV head are packed into the rows of one matrix, so that keys are read once for all of
-// them: row r is head r % group of the sequence's token r / group. A sequence with few rows goes to the decode kernel,
-// which may split its keys among blocks; any other goes to the prefill kernel. The lists are made on the device, so
-// one captured graph serves every mix of lengths.
-namespace quire::cuda::sm80 {
+// them: row r is head r % group of the sequence's token r / group. A sequence with many rows goes to the prefill
+// kernel, a block for each tile of them. The keys of all the others are laid end to end and dealt in equal shares to
+// the decode kernel's workers, which just fill the GPU; a sequence that crosses from one share into the next is split.
+// The lists are made on the device, so one captured graph serves every mix of lengths.
+namespace quire::cuda {
 
 inline constexpr int kDecodeRows = 16;
 inline constexpr int kPrefillRows = 128;
@@ -24,6 +25,7 @@ struct alignas(16) Item {
   int table_row;
   int first_token;  // the sequence's, in the batch
   int cached;       // the position of that token
+  int length;
   int first_row;
   int rows;
   int first_key;
@@ -31,6 +33,7 @@ struct alignas(16) Item {
   int split;  // of `splits`, whose partial results lie together from `first_partial`
   int splits;
   int first_partial;
+  int next;  // the same worker's next item, or 0
 };
 
 // What one split found for one row: sums weighted by 2^(score - top).
@@ -43,21 +46,22 @@ struct alignas(16) Partial {
 // The workspace. Only the two lists depend on the batch's bounds, so they come last.
 struct Plan {
   struct Counts {
-    int decode;
+    int workers;
     int prefill;
+    unsigned taken;  // how many of them a persistent kernel has begun; zero between launches
   };
 
   Plan(const AttentionDesc& layer, const Batch& batch, int processors, void* workspace);
 
   int group;
-  int max_splits;  // in a whole step: enough to fill the GPU
-  int max_decode;  // items
-  int max_prefill;
+  int max_workers;  // each is a thread block for each KV head
+  int max_prefill;  // items
   int64_t bytes = 0;
   Counts* counts;
-  int* arrivals;      // [max_splits, kv_heads], zero between launches
-  Partial* partials;  // [max_splits, kv_heads, kDecodeRows]
-  Item* decode;
+  // At most a worker's first and last items are splits.
+  int* arrivals;      // [2 * max_workers, kv_heads], zero between launches
+  Partial* partials;  // [2 * max_workers, kv_heads, kDecodeRows]
+  Item* decode;       // each worker's first item, then the others
   Item* prefill;
 };
 
@@ -68,6 +72,7 @@ struct AttendParams {
   int max_blocks;
   int heads;
   int kv_heads;
+  int head_size;
   const void* q;
   DType q_type;
   void* out;
@@ -77,7 +82,15 @@ struct AttendParams {
 };
 
 void launch_plan(const Plan& plan, const Batch& batch, cudaStream_t stream);
+
+// Each tier's kernels. sm90 has only one for prefill, since decode is bound by memory on any.
+namespace sm80 {
 void launch_decode(const AttentionDesc& layer, const AttendParams& params, cudaStream_t stream);
 void launch_prefill(const AttentionDesc& layer, const AttendParams& params, cudaStream_t stream);
+}  // namespace sm80
 
-}  // namespace quire::cuda::sm80
+namespace sm90 {
+void launch_prefill(const AttentionDesc& layer, const AttendParams& params, int processors, cudaStream_t stream);
+}  // namespace sm90
+
+}  // namespace quire::cuda

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/attention/task.cuh"
+
+// A warp's online softmax, on scores as the tensor cores leave them.
+//
+// In an array [tile][group][4], lane 4g + t holds columns 2t and 2t + 1 of each group of 8, for rows g and g + 8 of
+// each tile of 16: its two `half`s. A lane's rows are numbered 2 * tile + half.
+namespace quire::cuda {
+
+inline constexpr float kNoScore = -1e30F;  // finite, so that a row that has seen no key makes no NaN
+
+template <int kTiles>
+class Softmax {
+ public:
+  __device__ Softmax(const Task& task, int first_row)
+      : scale_(task.params.score_scale), seen_by_all_(task.last_key(first_row) + 1) {
+#pragma unroll
+    for (int row = 0; row < 2 * kTiles; ++row) {
+      top_[row] = kNoScore;
+      last_key_[row] = task.last_key(first_row + 8 * row + threadIdx.x % kWarp / 4);
+    }
+  }
+
+  // Turns the scores of the keys from `first` into weights.
+  template <int kGroups>
+  __device__ void weigh(int first, float (&scores)[kTiles][kGroups][4]) {
+    constexpr float kLift = 8;  // weights go up to 2^8, not 1, so that small ones survive float16
+    const auto at = [&](int row, int i) -> float& { return scores[row / 2][i / 2][row % 2 * 2 + i % 2]; };
+    if (first + 8 * kGroups > seen_by_all_) {
+#pragma unroll
+      for (int row = 0; row < 2 * kTiles; ++row) {
+        const int last = last_key_[row] - first - 2 * static_cast<int>(threadIdx.x % 4);
+#pragma unroll
+        for (int i = 0; i < 2 * kGroups; ++i) {
+          if (i / 2 * 8 + i % 2 > last) at(row, i) = -INFINITY;
+        }
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < 2 * kTiles; ++row) {
+      float largest = at(row, 0);
+#pragma unroll
+      for (int i = 1; i < 2 * kGroups; ++i) largest = fmaxf(largest, at(row, i));
+      const float top = fmaxf(top_[row], lane_reduce(largest, Max(), 4) * scale_ - kLift);
+      decay_[row] = fast_exp2(top_[row] - top);
+      top_[row] = top;
+      weight_[row] *= decay_[row];
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) weight_[row] += at(row, i) = fast_exp2(at(row, i) * scale_ - top);
+    }
+  }
+
+  // Brings sums that were made before the last `weigh` to its scale.
+  template <int kGroups>
+  __device__ void rescale(float (&sums)[kTiles][kGroups][4]) const {
+    bool moved = false;
+#pragma unroll
+    for (const float decay : decay_) moved |= decay != 1;
+    if (!__any_sync(kAllLanes, moved)) return;
+#pragma unroll
+    for (int i = 0; i < kTiles * 4; ++i) {
+#pragma unroll
+      for (auto& sum : sums[i / 4]) sum[i % 4] *= decay_[i / 2];
+    }
+  }
+
+  __device__ float top(int row) const { return top_[row]; }
+  // All lanes must call it together.
+  __device__ float weight(int row) const { return lane_reduce(weight_[row], Sum(), 4); }
+
+ private:
+  float scale_;
+  int seen_by_all_;  // keys below this need no mask
+  int last_key_[2 * kTiles];
+  float top_[2 * kTiles];
+  float decay_[2 * kTiles];
+  float weight_[2 * kTiles] = {};  // this lane's share
+};
+
+// The weights of 16 keys as the left operand of a product.
+__device__ inline uint4 pack_weights(const float (&low)[4], const float (&high)[4], DType type) {
+  return {pack_pair(low[0], low[1], type), pack_pair(low[2], low[3], type), pack_pair(high[0], high[1], type),
+          pack_pair(high[2], high[3], type)};
+}
+
+}  // namespace quire::cuda

@@ -1,0 +1,129 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "cuda/common/vendor.cuh"
+
+// The instructions of the sm90 tier. Shared memory is addressed by 32-bit offsets.
+namespace quire::cuda::sm90 {
+
+inline constexpr int kGroupThreads = 4 * kWarp;  // a warpgroup
+
+// A barrier in shared memory. Its phase flips when `arrivals` threads, and all the bytes that they announced, have
+// come.
+struct Barrier {
+  __device__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+  __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+  // Until the phase of this parity has ended. On a new barrier, parity 1 has.
+  __device__ void wait(uint32_t parity) const {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
+            address),
+        "r"(parity)
+        : "memory");
+  }
+
+  uint32_t address;
+};
+
+// Hardware barrier `id`, among `threads` threads.
+__device__ inline void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+__device__ inline void arrive_threads(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Lets the tensor cores and the copy engine see this thread's writes to shared memory.
+__device__ inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ inline void store_shared(uint32_t address, uint4 v) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
+// Starts copying the map's box at (column, row).
+__device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int column, int row, Barrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          to),
+      "l"(&map), "r"(column), "r"(row), "r"(done.address)
+      : "memory");
+}
+
+template <int kRegisters>
+__device__ void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+__device__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// An operand in rows of 128 swizzled bytes, each 8 rows 1,024 bytes after the last. If it is wider than that, the next
+// 128 bytes of a row lie `panel_bytes` further on.
+__device__ inline uint64_t describe(uint32_t address, uint32_t panel_bytes) {
+  constexpr uint64_t kStrideAndSwizzle = uint64_t{1024 / 16} << 32 | uint64_t{1} << 62;
+  return kStrideAndSwizzle | (panel_bytes / 16 << 16 | (address & 0x3ffff) / 16);
+}
+
+// Products are asynchronous: begin, issue some, commit, and await all but the newest `kPending` commits.
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kPending>
+__device__ void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving a use of these registers across this point.
+template <int kGroups>
+__device__ void pin(float (&sums)[kGroups][4]) {
+#pragma unroll
+  for (auto& four : sums) asm volatile("" : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])::"memory");
+}
+
+#define QUIRE_SUMS_4(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
+#define QUIRE_SUMS_16(i) QUIRE_SUMS_4(i), QUIRE_SUMS_4((i) + 1), QUIRE_SUMS_4((i) + 2), QUIRE_SUMS_4((i) + 3)
+#define QUIRE_SUMS_32 QUIRE_SUMS_16(0), QUIRE_SUMS_16(4)
+#define QUIRE_SUMS_64 QUIRE_SUMS_32, QUIRE_SUMS_16(8), QUIRE_SUMS_16(12)
+#define QUIRE_NAMES_32                                                         \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16," \
+  "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define QUIRE_NAMES_64                                                                \
+  QUIRE_NAMES_32                                                                      \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47," \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define QUIRE_PRODUCT(before, shape, after, ...)                                                      \
+  if constexpr (kType == DType::bf16) {                                                               \
+    asm volatile(before "wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " after : __VA_ARGS__); \
+  } else {                                                                                            \
+    asm volatile(before "wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " after : __VA_ARGS__);   \
+  }
+
+// d[64 x 128] = a[64 x 16] b[128 x 16]^T, plus d if `add`.
+template <DType kType>
+__device__ void multiply_transposed(float (&d)[16][4], uint64_t a, uint64_t b, bool add) {
+  QUIRE_PRODUCT("{ .reg .pred add; setp.ne.b32 add, %66, 0; ", "m64n128k16",
+                "{" QUIRE_NAMES_64 "}, %64, %65, add, 1, 1, 0, 0; }", QUIRE_SUMS_64 : "l"(a), "l"(b), "r"(add ? 1 : 0))
+}
+
+// d[64 x 8 kGroups] += a[64 x 16] b[16 x 8 kGroups], with `a` in registers.
+template <DType kType, int kGroups>
+__device__ void multiply_add(float (&d)[kGroups][4], uint4 a, uint64_t b) {
+  if constexpr (kGroups == 8) {
+    QUIRE_PRODUCT("", "m64n64k16", "{" QUIRE_NAMES_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;",
+                  QUIRE_SUMS_32 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+  } else {
+    QUIRE_PRODUCT("", "m64n128k16", "{" QUIRE_NAMES_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;",
+                  QUIRE_SUMS_64 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+  }
+}
+
+}  // namespace quire::cuda::sm90
