@@ -11,6 +11,7 @@
 #include "server/api_reply.h"
 #include "server/gate.h"
 #include "server/json_text.h"
+#include "server/messages.h"
 #include "server/metrics.h"
 
 namespace quire {
@@ -50,6 +51,10 @@ const Api::Entry* Api::find_route(std::string_view path) {
   static constexpr auto kRoutes = std::to_array<Entry>({
       {"/v1/completions", Entry::json, &Api::completions},
       {"/v1/chat/completions", Entry::json, &Api::chat},
+      {"/v1/responses", Entry::json, &Api::responses},
+      {"/v1/responses/{id}", Entry::get_or_post, &Api::stored_response},
+      {"/v1/messages", Entry::json, &Api::messages, messages_error_json},
+      {"/v1/messages/count_tokens", Entry::json, &Api::count_message_tokens, messages_error_json},
       {"/v1/models", Entry::get, &Api::models},
       {"/invocations", Entry::json, &Api::invocations},
       {"/tokenize", Entry::json, &Api::tokenize},
@@ -61,6 +66,7 @@ const Api::Entry* Api::find_route(std::string_view path) {
       {"/metrics", Entry::get, &Api::metrics},
       {"/reset_prefix_cache", Entry::post, &Api::reset_prefix_cache},
   });
+  if (path.starts_with("/v1/responses/")) path = "/v1/responses/{id}";
   const auto* found = std::ranges::find(kRoutes, path, &Entry::path);
   return found == kRoutes.end() ? nullptr : found;
 }

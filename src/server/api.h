@@ -45,6 +45,10 @@ class Api {
   void completions(const HttpRequest& request, const ReplyPtr& reply) const;
   void chat(const HttpRequest& request, const ReplyPtr& reply) const;
   void generate(Route route, const HttpRequest& request, const ReplyPtr& reply) const;
+  void responses(const HttpRequest& request, const ReplyPtr& reply) const;
+  void stored_response(const HttpRequest& request, const ReplyPtr& reply) const;
+  void messages(const HttpRequest& request, const ReplyPtr& reply) const;
+  void count_message_tokens(const HttpRequest& request, const ReplyPtr& reply) const;
 
   void models(const HttpRequest& request, const ReplyPtr& reply) const;
 
