@@ -10,7 +10,6 @@ import asyncio
 import json
 import resource
 import time
-from typing import cast
 
 from local_server import HOST, LocalServer, local_server
 
@@ -18,14 +17,10 @@ from local_server import HOST, LocalServer, local_server
 class Stream(asyncio.Protocol):
     """Counts one reply's events, and costs the machine little else."""
 
-    def __init__(self, request: bytes) -> None:
-        self.request = request
+    def __init__(self) -> None:
         self.events = 0
         self.tail = b""
         self.ended = False
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        cast(asyncio.Transport, transport).write(self.request)
 
     def data_received(self, data: bytes) -> None:
         data = self.tail + data
@@ -47,11 +42,12 @@ def chat_request(index: int) -> bytes:
 async def measure(server: LocalServer, count: int, seconds: float) -> dict[str, float]:
     loop = asyncio.get_running_loop()
     idle_bytes = server.resident_bytes()
-    streams = [Stream(chat_request(index)) for index in range(count)]
-    transports = []
     async with asyncio.timeout(120):
-        for stream in streams:
-            transports.append((await loop.create_connection(lambda each=stream: each, HOST, server.port))[0])  # type: ignore[misc]
+        transports, streams = zip(
+            *[await loop.create_connection(Stream, HOST, server.port) for _ in range(count)], strict=True
+        )
+        for index, transport in enumerate(transports):
+            transport.write(chat_request(index))
         while min(stream.events for stream in streams) < 2:
             await asyncio.sleep(0.1)
 

@@ -24,7 +24,7 @@ std::string_view reason_phrase(int status) { return beast::obsolete_reason(beast
 class RequestParser::Reader final : public beast::basic_parser<true> {
  public:
   explicit Reader(const HttpLimits& limits) : limits(limits) {
-    header_limit(static_cast<uint32_t>(limits.header_bytes));
+    header_limit(static_cast<uint32_t>(std::min<size_t>(limits.header_bytes, UINT32_MAX)));
     body_limit(boost::none);
   }
 
