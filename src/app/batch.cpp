@@ -206,6 +206,10 @@ void run_batch(const BatchOptions& options) {
   namespace fs = std::filesystem;
   const std::string text = read_text_file(options.input);
   const std::vector<Line> lines = filled_lines(text);
+  if (lines.empty()) log::warning("{} holds no requests", options.input);
+  if (!lines.empty() && lines.front().text.starts_with('[') && lines.back().text.ends_with(']')) {
+    fail("{0} is one JSON list, but must have a request on each line, as `jq -c '.[]' {0}` writes", options.input);
+  }
   std::error_code absent;
   if (fs::is_regular_file(options.output, absent) && fs::equivalent(options.input, options.output, absent)) {
     fail("{} is both the input and the output", options.output);

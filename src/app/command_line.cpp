@@ -161,19 +161,23 @@ class CommandReader {
     options.source.model = kDefaultModel;
     add_model_flags(parser_, options.source, options.model);
     add_generation_flags(parser_, options);
+    if (name_.name == "serve") add_server_flags(parser_, options);
     const std::optional<Words> rest = take_flags(/*runs_model=*/true);
     if (!rest) return false;
     if (const auto model = parser_.given("--model"); model && !rest->empty() && *model != rest->front()) {
       fail("unexpected argument '{}' beside --model {}", rest->front(), *model);
     }
     read_settings(*rest, options.model, options.frontend, options.server);
+    // A file that lost its contents must not start the default model.
+    if (const auto path = parser_.given("--config"); path && !parser_.given("--model")) {
+      fail("neither the command line nor {} names a model", *path);
+    }
     options.server.model = options.source.model;
     return true;
   }
 
   void read_serve() {
     ServeOptions options;
-    add_server_flags(parser_, options);
     if (read_serving(options)) command_.action = std::move(options);
   }
 

@@ -11,6 +11,7 @@
 #include "app/text_file.h"
 #include "base/error.h"
 #include "server/json_text.h"
+#include "text/utf8.h"
 
 namespace quire {
 namespace {
@@ -77,12 +78,25 @@ ConfigEntry read_entry(const YAML::Node& key, const YAML::Node& value) {
   return entry;
 }
 
+// yaml-cpp's messages leave out these causes, which an editor does not show either.
+const char* unseen_cause(const std::string& text, int line) {
+  const std::vector<std::string> lines = split(text, '\n');
+  const std::string near = line >= 0 && line < std::ssize(lines) ? lines[line] + lines[std::max(line - 1, 0)] : "";
+  if (near.find('\t') != near.npos) return " (there is a tab here: indent with spaces)";
+  if (near.find("\xC2\xA0") != near.npos) return " (there is a no-break space here: type a plain one)";
+  return "";
+}
+
 }  // namespace
 
 std::vector<ConfigEntry> read_config_file(const std::string& path) {
+  const std::string text = read_text_file(path);
+  if (const size_t valid = text::valid_length(text); valid < text.size()) {
+    fail("{}, line {}: the text is not UTF-8", path, std::ranges::count(text.substr(0, valid), '\n') + 1);
+  }
   try {
     std::vector<ConfigEntry> entries;
-    for (const YAML::Node& document : YAML::LoadAll(read_text_file(path))) {
+    for (const YAML::Node& document : YAML::LoadAll(text)) {
       if (document.IsNull()) continue;
       if (!entries.empty()) throw YAML::Exception(document.Mark(), "a second document starts here");
       if (!document.IsMap()) throw YAML::Exception(document.Mark(), "the lines must read `flag-name: value`");
@@ -90,7 +104,7 @@ std::vector<ConfigEntry> read_config_file(const std::string& path) {
     }
     return entries;
   } catch (const YAML::Exception& error) {
-    fail("{}, line {}: {}", path, error.mark.line + 1, error.msg);
+    fail("{}, line {}: {}{}", path, error.mark.line + 1, error.msg, unseen_cause(text, error.mark.line));
   }
 }
 

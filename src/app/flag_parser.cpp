@@ -45,7 +45,8 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 Words values_from_file(const ConfigEntry& entry, Takes takes, bool dotted) {
   if (dotted && entry.key.ends_with('+')) return {fmt::format("{}", fmt::join(entry.words, ","))};
   if (dotted) return {entry.kind == ConfigEntry::scalar && entry.json.starts_with('"') ? entry.words[0] : entry.json};
-  if (entry.kind == ConfigEntry::null || entry.json == "[]") return takes == Takes::list ? Words{""} : Words{};
+  if (entry.kind == ConfigEntry::null || (entry.json == "[]" && takes != Takes::json))
+    return takes == Takes::list ? Words{""} : Words{};
   if (takes == Takes::optional && (entry.json == "true" || entry.json == "false")) return {};
   // vLLM hands a list's items to the flag, so its users write a JSON list as a list of one string.
   const bool holds_json =

@@ -60,6 +60,7 @@ void read_named(std::string_view name, FunctionRef<void()> read) {
   try {
     read();
   } catch (const Error& error) {
+    if (std::string_view(error.what()).starts_with(fmt::format("{} ", name))) throw;
     fail("{}: {}", name, error.what());
   }
 }

@@ -44,7 +44,7 @@ T parse_choice(std::string_view text, std::initializer_list<std::pair<std::strin
 // 1, true, yes or on, and their opposites, in either case.
 bool parse_switch(std::string_view text);
 
-// Runs `read`, and puts `name` before the message of an Error.
+// Runs `read`, and puts `name` before the message of an Error, unless it stands there already.
 void read_named(std::string_view name, FunctionRef<void()> read);
 
 std::string lower_case(std::string text);

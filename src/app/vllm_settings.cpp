@@ -139,7 +139,7 @@ constexpr Settings kFlags[] = {
      "--grpc! --grpc-port --otlp-traces-endpoint --profiler-config{} --custom-histogram-buckets{} "
      "--aux-output-config{} --enable-return-routed-experts! --return-sampling-mask! --enable-trace-replay! "
      "--enable-per-request-metrics! --enable-scale-out! --enable-tokenizer-info-endpoint! --max-tokenize-tokens=0 "
-     "--fingerprint-mode=full|none --fingerprint-value --sse-keep-alive-interval=0 --reasoning-effort-map{} "
+     "--fingerprint-mode=full --fingerprint-value --sse-keep-alive-interval=0 --reasoning-effort-map{} "
      "--anthropic-disabled-thinking-effort=auto|none"},
 };
 

@@ -205,6 +205,7 @@ api-key: secret
 quantization: null
 hf-token: true
 allowed-origins: ["o"]
+allowed-headers: []
 allowed-methods: ['["GET"]']
 hf-overrides: {text: "1", on: on, theta: 1.0e+6, count: 10_000, list: [~, a]}
 default-chat-template-kwargs.a.b: 2
@@ -220,6 +221,7 @@ tensor-parallel-size: 1
   EXPECT_TRUE(options.server.api_keys == Words{"secret"} && options.chat_template == "{{ x }}\n");
   EXPECT_TRUE(options.server.cors.origins == Words{"o"} && options.server.cors.methods == Words{"GET"});
   EXPECT_EQ(options.source.hf_overrides, R"({"text":"1","on":true,"theta":1000000.0,"count":10000,"list":[null,"a"]})");
+  EXPECT_TRUE(options.server.cors.headers.empty());
   EXPECT_EQ(options.frontend.chat.default_template_kwargs, R"({"a":{"b":2}})");
 
   const ServeOptions beaten = parse_serve("--port 2 --no-enforce-eager --max-model-len None" + file.flag);
@@ -231,6 +233,9 @@ TEST(CommandLine, MistakesInTheFileNameTheirLine) {
   const std::pair<const char*, const char*> cases[] = {
       {"\xEF\xBB\xBFport: 1\r\nprot: 2\r\n", "line 2: unknown flag --prot; did you mean --port?"},
       {"\nport: x", "line 2: --port: 'x' is not a whole number"},
+      {"hf-overrides:\n\ta: 1", "there is a tab here"},
+      {"port: 1\nhost:\xC2\xA0x\nseed: 1", "there is a no-break space here"},
+      {"port: 1\nhost: caf\xE9", "line 2: the text is not UTF-8"},
       {"port: [1, 2]", "line 1: port takes one value"},
       {"enforce-eager: maybe", "line 1: --enforce-eager: 'maybe'"},
       {"tensor-parallel-size: 2", "line 1: --tensor-parallel-size: '2' is not supported"},
@@ -244,6 +249,7 @@ TEST(CommandLine, MistakesInTheFileNameTheirLine) {
   };
   for (const auto& [text, cause] : cases) expect_refusal("serve m" + ConfigFile(text).flag, cause);
   EXPECT_NO_THROW(parse_serve(ConfigFile("# nothing\n").flag));
+  expect_refusal("serve" + ConfigFile("").flag, "names a model");
   expect_refusal("serve m --config absent.yaml", "cannot open absent.yaml");
 }
 

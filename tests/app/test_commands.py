@@ -50,6 +50,15 @@ def test_chat_keeps_the_conversation(quire, server):
     assert printed(quire, *words, stdin=b"one\r\n\ntwo") == expected
 
 
+def test_key_from_a_config_file_guards_the_server(quire, app_model, tmp_path):
+    (tmp_path / "quire.yaml").write_text(f"model: {app_model}\napi-key: [first, second]\n")
+    with Server(quire.path, "serve", "--config", tmp_path / "quire.yaml", *FLAGS) as guarded:
+        words = ["complete", "--url", f"{guarded.url}/v1", "-q", "a"]
+        assert "--api-key gives the key" in quire.refusal(*words)
+        assert "answered 401" in quire.refusal(*words, "--api-key", "third", OPENAI_API_KEY="first")
+        assert printed(quire, *words, "--api-key", "second").startswith("Using model: tiny\n")
+
+
 def test_client_names_what_went_wrong(quire, server):
     assert "--url ends in /v1" in quire.refusal("chat", "--url", server.url)
     assert "--url must be" in quire.refusal("chat", "--url", f"127.0.0.1:{server.port}")
@@ -169,3 +178,5 @@ def test_batch_checks_its_files_first_and_spares_them(quire, tmp_path):
     assert "both the input and the output" in quire.refusal(*words, "-i", source, "-o", source)
     assert "no-model" in quire.refusal(*words, "-i", source, "-o", earlier)
     assert (source.read_text(), earlier.read_text()) == (line("a"), "earlier")
+    source.write_text(json.dumps([json.loads(line("a"))], indent=2))
+    assert "is one JSON list" in quire.refusal(*words, "-i", source, "-o", earlier)
