@@ -28,17 +28,6 @@ std::vector<Token> end_tokens(const Tokenizer& tokenizer, const FrontendConfig& 
   return tokens;
 }
 
-RepetitionLimit checked(RepetitionLimit limit) {
-  if (limit.max_size == 0 && limit.min_size <= 1 && limit.min_size >= 0) return {};
-  if (limit.min_size < 0 || limit.min_size > limit.max_size || limit.count < 2) {
-    throw RequestError(
-        "repetition_detection needs 0 <= min_pattern_size <= max_pattern_size, and a min_count of at least 2.",
-        "repetition_detection");
-  }
-  limit.min_size = std::max(limit.min_size, 1);
-  return limit;
-}
-
 void check_copies(size_t tokens, int prompt_logprobs) {
   if (tokens > kMaxPromptTokens) {
     throw RequestError(fmt::format("The prompts times n are more than {} tokens.", kMaxPromptTokens), "n");
@@ -178,7 +167,7 @@ Request RequestBuilder::common_part(const GenerationRequest& request) const {
                  .stop_tokens = stop_tokens(request.output),
                  .priority = request.priority,
                  .cache_salt = request.cache_salt.value_or(""),
-                 .repetition = checked(request.repetition)};
+                 .repetition = request.repetition};
   require(request.n == 1 || choice.sampling.temperature > 0, "n", "1 when using greedy sampling", request.n);
   if (request.cache_salt) {
     const size_t length = text::count_characters(choice.cache_salt);

@@ -56,11 +56,10 @@ int logprob_count(std::string_view name, std::optional<int> asked, const Capacit
 }
 
 // Of two for one token, the later holds.
-std::vector<TokenBias> bias(const std::vector<TokenBias>& given, int vocab_size) {
+std::vector<TokenBias> bias(const std::vector<TokenBias>& given) {
   require_count("logit_bias", given.size(), LogitRules::kMaxBias);
   std::map<Token, float> by_token;
   for (const TokenBias& each : given) {
-    require(each.token >= 0 && each.token < vocab_size, "logit_bias", "for ids in the vocabulary", each.token);
     by_token[each.token] = std::clamp(each.bias, -kMostBias, kMostBias);
   }
   std::vector<TokenBias> biases;
@@ -120,7 +119,7 @@ SamplingParams make_sampling(const GenerationRequest& request, const SamplingDef
     require_ids("allowed_token_ids", *allowed, LogitRules::kMaxAllowed, vocab_size);
     sampling.rules.allowed = distinct(*allowed);
   }
-  sampling.rules.bias = bias(request.logit_bias, vocab_size);
+  sampling.rules.bias = bias(request.logit_bias);
   sampling.rules.bad_words = bad_words(request.bad_words, tokenizer);
   return sampling;
 }

@@ -129,7 +129,8 @@ std::vector<TokenBias> read_logit_bias(const Json& body) {
 RepetitionLimit read_repetition(const Json& body) {
   const Json* limit = find(body, "repetition_detection", Json::value_t::object);
   if (!limit) return {};
-  return {.min_size = get<int>(*limit, "min_pattern_size").value_or(0),
+  const int min_size = get<int>(*limit, "min_pattern_size").value_or(0);
+  return {.min_size = min_size == 0 ? 1 : min_size,
           .max_size = get<int>(*limit, "max_pattern_size").value_or(0),
           .count = get<int>(*limit, "min_count").value_or(0)};
 }

@@ -108,6 +108,8 @@ ServerConfig server_config(Flags& flags) {
   flags.read("--root-path", config.root_path);
   flags.read("--request-id-headers", config.request_id_headers);
   flags.read("--dev-mode", config.dev_mode);
+  flags.read("--force-include-usage", config.reply.force_include_usage);
+  flags.read("--return-tokens-as-token-ids", config.reply.return_tokens_as_token_ids);
   flags.read("--stats-ms", config.stats_interval);
   flags.read("--shutdown-timeout", config.shutdown_timeout_seconds);
   flags.read("--total-body-bytes", config.limits.total_body_bytes);
@@ -123,6 +125,9 @@ FrontendConfig frontend_config(Flags& flags) {
   flags.read("--step-timeout-ms", config.engine.step_timeout);
   flags.read("--tool-call-parser", config.chat.tool_call_parser);
   flags.read("--reasoning-parser", config.chat.reasoning_parser);
+  flags.read("--trust-request-chat-template", config.chat.trust_request_chat_template);
+  flags.read("--log-requests", config.log_requests);
+  flags.read("--log-outputs", config.log_outputs);
   config.chat.enable_auto_tool_choice = !config.chat.tool_call_parser.empty();
   return config;
 }
