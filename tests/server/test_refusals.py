@@ -29,6 +29,24 @@ OUT_OF_RANGE = [
     *({"max_tokens": value} for value in (0, -1, 32769)),
     *({"stop": value} for value in ("", ["a", ""], list("abcde"))),
     *({"stop_token_ids": value} for value in ([9999999], [-1], [5] * 129)),
+    *({name: value} for name in ("presence_penalty", "frequency_penalty") for value in (-2.1, 2.1)),
+    *({"logit_bias": {key: 1}} for key in ("-1", "9999999")),
+    *({"allowed_token_ids": value} for value in ([], [9999999], list(range(1025)))),
+    *({"bad_words": value} for value in ([""], [" "], ["a"] * 129, ["a b " * 3000])),
+    *({"min_tokens": value, "max_tokens": 4} for value in (-1, 5)),
+    *({"cache_salt": value} for value in ("", "a" * 1025)),
+    *({"truncate_prompt_tokens": value} for value in (-2, 0, 32769)),
+    *({"prompt_logprobs": value} for value in (-2, -1, 21)),
+    *({"thinking_token_budget": value} for value in (-2, 5)),
+    {"prompt_logprobs": 1, "stream": True},
+    {"logprob_token_ids": [5]},
+    {"repetition_penalty": 0},
+    {"repetition_detection": {"max_pattern_size": 2}},
+    {"repetition_detection": {"max_pattern_size": 2, "min_pattern_size": 3, "min_count": 2}},
+    {"stream_interval": 0},
+    {"structured_outputs": {}},
+    {"structured_outputs": {"regex": "a", "choice": ["a"]}},
+    {"guided_regex": "a", "response_format": {"type": "json_object"}},
     {"top_k": -2},
     {"n": 2, "temperature": 0},
     {"stream_options": {"include_usage": True}, "stream": False},
@@ -37,6 +55,13 @@ WRONG_TYPE = [
     *({"max_tokens": value} for value in ("many", 1.5, 2**31, 1e30, True)),
     *({"stop": value} for value in (5, [5], {})),
     *({"stop_token_ids": value} for value in (5, ["a"])),
+    *({"logit_bias": value} for value in ([5], {"word": 1}, {"5": "much"}, {"5.5": 1})),
+    *({"response_format": value} for value in ("json", {}, {"type": "xml"}, {"type": "json_schema"})),
+    {"guided_json": 5},
+    {"guided_choice": "a"},
+    {"bad_words": "a"},
+    {"truncation_side": "middle"},
+    {"priority": 2**31},
     {"temperature": "hot"},
     {"seed": 2**63},
     {"stream": "maybe"},
@@ -46,26 +71,12 @@ WRONG_TYPE = [
 ]
 # A value that would change the result, and a neutral one.
 NOT_BUILT = {
-    "presence_penalty": (0.5, 0.0),
-    "frequency_penalty": (-1, 0),
-    "repetition_penalty": (1.1, 1.0),
-    "logit_bias": ({"word": 1, "9999999": 1}, {}),
-    "allowed_token_ids": ([5], None),
-    "bad_words": (["x"], []),
-    "min_tokens": (1, 0),
-    "echo": (True, False),
-    "prompt_logprobs": (0, None),
-    "response_format": ({"type": "json_object"}, {"type": "text"}),
-    "structured_outputs": ({"choice": ["a"]}, None),
-    "guided_json": ({}, None),
-    "guided_regex": ("a+", None),
-    "cache_salt": ("salt", None),
-    "tool_choice": ("required", "none"),
-    "truncate_prompt_tokens": (1, None),
     "use_beam_search": (True, False),
-    "priority": (1, 0),
+    "best_of": (2, 1),
     "suffix": ("end", ""),
-    "chat_template": ("{{ 1 }}", None),
+    "prompt_embeds": ("AAAA", None),
+    "vllm_xargs": ({"a": 1}, {}),
+    "kv_transfer_params": ({"a": 1}, {}),
 }
 
 
@@ -84,6 +95,8 @@ def test_h1_bad_fields(server, path, stream):
 @pytest.mark.parametrize("path", GOOD)
 def test_neutral_values_pass(server, path):
     neutral = {name: value for name, (_, value) in NOT_BUILT.items()}
+    neutral |= {"logit_bias": {}, "bad_words": [], "response_format": {"type": "text"}, "thinking_token_budget": -1}
+    neutral |= {"repetition_detection": {}, "logprob_token_ids": [], "tool_choice": "auto", "length_penalty": 2}
     assert server.request(path, GOOD[path] | neutral | {"max_tokens": 1, "tools": [], "user": "me"})[0] == 200
 
 
@@ -111,7 +124,13 @@ def test_h1_bad_prompts(server, prompt):
         (CHAT, {"continue_final_message": True}, "continue_final_message"),
         (CHAT, {"chat_template_kwargs": [], "reasoning_effort": "low"}, "chat_template_kwargs"),
         (CHAT, {"reasoning_effort": "some"}, "reasoning_effort"),
-        (CHAT, {"tools": TOOLS}, "tool_choice"),
+        (CHAT, {"tools": TOOLS}, "--enable-auto-tool-choice"),
+        (CHAT, {"tools": TOOLS, "tool_choice": "required"}, "--tool-call-parser"),
+        (CHAT, {"tools": TOOLS, "tool_choice": {"type": "function"}}, "tool_choice"),
+        (CHAT, {"chat_template": "{{ 1 }}"}, "--trust-request-chat-template"),
+        (CHAT, {"echo": True, "max_tokens": 0}, "max_tokens"),
+        (COMPLETIONS, {"echo": True, "max_tokens": 0, "logprobs": 1, "logprob_token_ids": [5]}, "logprob_token_ids"),
+        (COMPLETIONS, {"prompt": [5] * 30000, "n": 64, "prompt_logprobs": 20}, "prompt_logprobs"),
     ],
 )
 def test_h1_bad_fields_of_one_route(server, path, fields, named):
