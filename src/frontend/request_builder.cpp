@@ -97,7 +97,9 @@ BuiltRequests RequestBuilder::build(const GenerationRequest& request, uint64_t d
 
     // A plain completion is not parsed, so there the grammar waits only for a thought that the prompt has opened.
     const ReasoningState state = reasoning ? reasoning->reasoning_state() : ReasoningState::closed;
-    const bool may_think = state == ReasoningState::open || (state == ReasoningState::optional && conversation);
+    // Nor is a thought offered whose end is no token of its own: the grammar would too easily miss it.
+    const bool may_think = state == ReasoningState::open || (state == ReasoningState::optional && conversation &&
+                                                             tokenizer_.find(reasoning->reasoning_end()));
     const bool waits = may_think && (plan.grammar_holds_calls || !config_.structured_outputs.enable_in_reasoning);
     if (plan.grammar) {
       MatcherOptions& options = matchers.emplace_back(MatcherOptions{.stop_tokens = request.output.stop_token_ids});
@@ -126,10 +128,11 @@ BuiltRequests RequestBuilder::build(const GenerationRequest& request, uint64_t d
     built.prompts.push_back(std::move(prompt));
   }
 
+  auto rules = std::make_shared<OutputRules>(tokenizer_, request.output, std::move(plan.format));
   if (plan.grammar) {
+    rules->grammar_start = matchers.front().start_after;
     built.grammar = {std::move(*plan.grammar), std::move(matchers), plan.grammar_holds_calls ? grammar : std::nullopt};
   }
-  auto rules = std::make_shared<OutputRules>(tokenizer_, request.output, std::move(plan.format));
   rules->skip_special_tokens = request.output.skip_special_tokens.value_or(config_.sampling.skip_special_tokens);
   rules->named_tool = plan.named_tool;
   rules->min_tokens = request.min_tokens;

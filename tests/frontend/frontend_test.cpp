@@ -224,7 +224,9 @@ TEST(Output, P1_StopStringsAndParsersGiveOneResultHoweverTheOutputIsCut) {
     Whole expected;
     append_delta(expected, {.pieces = parser.feed(text.substr(0, text.find(stop)))});
     append_delta(expected, {.pieces = parser.finish()});
-    if (at == text.size()) ASSERT_EQ(expected.text, R"([R]hm, é[T]So:[C]f[A]{"a": 12})");
+    if (at == text.size()) {
+      ASSERT_EQ(expected.text, R"([R]hm, é[T]So:[C]f[A]{"a": 12})");
+    }
 
     const OutputRules rules(*model().tokenizer, {.stop = {stop}}, format);
     for (int round = 0; round < 100; ++round) {

@@ -119,7 +119,8 @@ def test_truncation(server):
 
 
 def test_min_tokens_holds_off_end_tokens_and_stop_strings(server):
-    assert server.complete([500, EOS], min_tokens=3).usage.completion_tokens == 4
+    reasons = [server.complete([500, EOS], min_tokens=count).choices[0].finish_reason for count in (1, 2)]
+    assert reasons == ["stop", "length"]
     assert server.complete(FOX, stop="brown", min_tokens=1).choices[0].text == "the "
     assert server.complete(FOX, stop="brown", min_tokens=2).choices[0].text == FOX + "the "
 

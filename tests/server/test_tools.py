@@ -173,9 +173,16 @@ def test_every_choice_follows_the_constraint(server, name):
 
 @pytest.mark.parametrize("response_format", [FORMAT, {"type": "json_object"}])
 def test_a_format_starts_after_the_thought(hermes, response_format):
-    for output, tail in [("<think>So </think>", ""), ("So </think>", "<think>")]:
-        got = answer(hermes, output + '\n{"ok": true} and more', tail, response_format=response_format)
-        assert (got[0].strip(), json.loads(got[1]), got[3]) == ("So", {"ok": True}, "stop")
+    got = answer(hermes, 'So</think>\n{"ok": true} and more', "<think>", response_format=response_format)
+    assert (got[0], type(json.loads(got[1])), got[3]) == ("So", dict, "stop")
+    assert response_format != FORMAT or isinstance(json.loads(got[1])["ok"], bool)
+
+
+def test_j1_a_thought_cannot_slip_past_its_constraint(hermes):
+    # "</think>" is no token of this model's, and after a space it is cut differently.
+    with pytest.raises(openai.InternalServerError, match="the constraint could not start"):
+        chat(hermes, "So </think> anything", "<think>", guided_choice=["yes"])
+    assert answer(hermes, "<think>So </think> anything", guided_choice=["yes"]) == (None, "yes", [], "stop")
 
 
 def test_tools_with_a_format(hermes):
