@@ -153,7 +153,8 @@ def test_spaces_between_special_tokens_match_the_tokenizers(server, tokenizer):
 
 @pytest.fixture(scope="module")
 def switched():
-    with ScriptedServer("--reply-switches", 1, "--log-requests", 1) as running:
+    switches = ["--force-include-usage", "--return-tokens-as-token-ids", "--log-requests", "--log-outputs"]
+    with ScriptedServer(*(word for name in switches for word in (name, 1))) as running:
         yield running
 
 
