@@ -122,16 +122,16 @@ def test_greedy_text_and_logprobs_agree_with_transformers(real):
 
     def penalize_counts(ids, row):
         counts = torch.bincount(ids[0, len(story) :], minlength=row.shape[-1])
-        return row - 1.5 * counts - 0.5 * (counts > 0)
+        return row - 2 * counts - 1.5 * (counts > 0)
 
-    plain = complete(max_tokens=12).token_ids
+    plain = complete(max_tokens=24).token_ids
     banned = [tokenizer.encode(word) for word in ("cat", " cat", "the mat", " the mat")]
     for fields, rule in [
         ({"repetition_penalty": 1.5}, RepetitionPenaltyLogitsProcessor(1.5)),
         ({"bad_words": ["cat", "the mat"]}, NoBadWordsLogitsProcessor(banned)),
-        ({"frequency_penalty": 1.5, "presence_penalty": 0.5}, penalize_counts),
+        ({"frequency_penalty": 2, "presence_penalty": 1.5}, penalize_counts),
     ]:
-        output = complete(max_tokens=12, **fields).token_ids
+        output = complete(max_tokens=24, **fields).token_ids
         rows = logits_along(output)[len(story) - 1 :]
         chosen = [int(rule(torch.tensor([story + output[:i]]), row[None]).argmax()) for i, row in enumerate(rows)]
         assert output == chosen != plain, fields
