@@ -6,7 +6,7 @@ if(NOT EXISTS "${QUIRE_DEPS}/pins.txt")
 endif()
 find_package(Threads REQUIRED)
 
-# Boost, CLI11, fmt, Highway, nlohmann JSON, spdlog and xxHash, all used as headers.
+# Boost, fmt, Highway, nlohmann JSON, spdlog and xxHash, all used as headers.
 add_library(deps_headers INTERFACE)
 target_include_directories(deps_headers SYSTEM INTERFACE "${QUIRE_DEPS}/conda/include")
 target_compile_definitions(deps_headers INTERFACE SPDLOG_FMT_EXTERNAL XXH_INLINE_ALL)

@@ -16,7 +16,6 @@ from pathlib import Path
 from rattler import Gateway, Platform, PrefixRecord, RepoDataRecord, install
 
 CONDA_PINS = {
-    "cli11": "2.7.2",
     "fmt": "12.1.0",
     "libboost-headers": "1.91.0",
     "libhwy": "1.4.0",

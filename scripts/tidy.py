@@ -18,8 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CLEAN = ROOT / ".deps" / "tidy-clean"
-SHIMS = ROOT / "scripts" / "tidy_shims"
-TIDY = "clang-tidy-19"
+TIDY = "clang-tidy-22"  # the first to leave system headers unsearched, which makes it five times as fast
 INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 
 
@@ -27,7 +26,7 @@ def cuda_flags(nvcc: Path, words: list[str]) -> list[str]:
     """Clang's spelling of an nvcc command. The host pass parses the kernels too, but for `#if __CUDA_ARCH__` parts."""
     toolkit = nvcc.resolve().parents[1]
     flags = ["-xcuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"]
-    flags += [f"-isystem{toolkit}/include/cccl", f"-idirafter{SHIMS}", "-include", "cache_hints.h"]
+    flags += [f"-isystem{toolkit}/include/cccl"]
     rest = iter(words)
     for word in rest:
         if word == "-isystem":

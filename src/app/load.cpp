@@ -16,8 +16,6 @@
 namespace quire {
 namespace {
 
-constexpr int kDefaultBlockSize = 64;
-
 class Stopwatch {
  public:
   // Seconds since the last lap.
@@ -49,7 +47,7 @@ Precision choose_precision(const Checkpoint& checkpoint, const ModelOptions& opt
   const DType dtype = options.dtype.value_or(checkpoint.config().dtype == DType::f16 ? DType::f16 : DType::bf16);
   return {.dtype = dtype,
           .cache_dtype = options.kv_cache_dtype.value_or(stored.declares_fp8_kv_cache() ? DType::e4m3 : dtype),
-          .block_tokens = options.block_size.value_or(kDefaultBlockSize),
+          .block_tokens = options.block_size.value_or(ModelOptions::kDefaultBlockSize),
           .quantize_fp8 = options.quantization == "fp8"};
 }
 
@@ -77,9 +75,10 @@ int choose_model_len(const ModelConfig& config, const ModelOptions& options) {
 RunnerConfig choose_limits(const Backend& backend, int model_len, const ModelOptions& options) {
   const int64_t gib = backend.info().gpu ? backend.memory().total >> 30 : 0;
   const bool large = gib >= 70 && backend.info().capability >= 90;
-  const int rows = options.max_num_seqs.value_or(large ? 1024 : 256);
+  const int scale = options.for_throughput ? 2 : 1;
+  const int rows = options.max_num_seqs.value_or(scale * (large ? 1024 : 256));
 
-  int tokens = !large ? 2048 : gib >= 160 ? 16384 : 8192;
+  int tokens = scale * (!large ? 2048 : gib >= 160 ? 16384 : 8192);
   if (!options.enable_chunked_prefill) tokens = std::max(tokens, model_len);
   tokens =
       static_cast<int>(std::min<int64_t>(options.max_num_batched_tokens.value_or(tokens), int64_t{rows} * model_len));

@@ -76,6 +76,10 @@ void add_capacity(FlagParser& parser, ModelOptions& model) {
   const FlagGroup steps{parser, "Scheduling"};
   steps.add("--max-num-seqs", "N", "The most sequences in a step", integer(model.max_num_seqs, 1));
   steps.add("--max-num-batched-tokens", "SIZE", "The most tokens in a step", size(model.max_num_batched_tokens));
+  steps.add("--performance-mode", "MODE", "throughput doubles those two defaults (balanced)", [&model](Text value) {
+    model.for_throughput =
+        parse_choice<bool>(value, {{"balanced", false}, {"interactivity", false}, {"throughput", true}});
+  });
   steps.toggle("--enable-prefix-caching", "Reuse the cache of an earlier prompt (on)", model.enable_prefix_caching);
   steps.toggle("--enable-chunked-prefill", "Split long prompts over steps (on)", model.enable_chunked_prefill);
   steps.toggle("--async-scheduling", "Plan a step while the last one runs (on)", model.async_scheduling);

@@ -25,7 +25,8 @@ struct ModelOptions {
   std::optional<int> block_size;
   std::optional<int> max_num_seqs;
   std::optional<int> max_num_batched_tokens;
-  int max_logprobs = 20;  // -1 is the whole vocabulary
+  bool for_throughput = false;  // doubles the defaults of those two
+  int max_logprobs = 20;        // -1 is the whole vocabulary
   LogprobsMode logprobs_mode = LogprobsMode::raw_logprobs;
   bool enable_prefix_caching = true;
   bool enable_chunked_prefill = true;

@@ -132,7 +132,6 @@ constexpr Settings kFlags[] = {
      "--logits-processors... --logits-processor-pattern --middleware --tool-parser-plugin --reasoning-parser-plugin "
      "--io-processor-plugin --model-impl=auto|vllm --model-class-overrides{} --scheduler-cls --worker-cls=auto "
      "--worker-extension-cls --tool-server --logging-config{} --log-config-file"},
-    {refuse, "set --max-num-seqs and --max-num-batched-tokens", "--performance-mode=balanced|interactivity"},
     {refuse, "set --max-num-seqs", "--max-num-active-seqs"},
     {refuse, "restart Quire when the certificate changes", "--enable-ssl-refresh!"},
     {refuse, kUnbuilt,

@@ -159,6 +159,26 @@ TEST_P(UntypedOps, LogprobsInEveryMode) {
   }
 }
 
+TEST_P(UntypedOps, LogprobsF7FailOnANanThatTheRulesHid) {
+  Device device(backend());
+  const Matrix logits = random_logits(random_, 2, 50);
+  Matrix raw = logits;
+  raw[1][3] = kNan;
+  const SampleArgs args{.logits = device.input(logits, DType::f32),
+                        .rows = device.array(Tokens{0, 1}),
+                        .tables = {.tokens = device.array(Tokens(4)),
+                                   .lengths = device.array(Tokens{1, 1}),
+                                   .sampling = device.array(std::vector<RowSampling>(2, {.logprobs = 0})),
+                                   .max_len = 2},
+                        .workspace = device.filled(backend().sample_workspace(2), 0),
+                        .out = static_cast<Sampled*>(device.host(2 * sizeof(Sampled))),
+                        .raw = device.input(raw, DType::f32)};
+  backend().sample(args);
+  device.finish();
+  EXPECT_GE(args.out[0].token, 0);
+  EXPECT_EQ(args.out[1].token, -1);
+}
+
 TEST_P(UntypedOps, LogprobsOfKnownTokensByScore) {
   for (const auto& [count, vocabulary, top_count] :
        {std::tuple{130, 50, 50}, {40, 1003, 0}, {9, 32001, 1}, {5, 152064, 20}}) {

@@ -9,6 +9,17 @@ namespace quire::cuda {
 
 // The logprobs of one row of logits. A block of kMaxThreads threads calls each method together.
 struct Report {
+  // Whether the row holds a NaN or +infinity, or nothing finite.
+  __device__ bool broken() const {
+    bool bad = false;
+    bool finite = false;
+    for (int i = threadIdx.x; i < size; i += kMaxThreads) {
+      bad |= !(logits[i] < INFINITY);
+      finite |= logits[i] > -INFINITY;
+    }
+    return __syncthreads_or(bad) != 0 || __syncthreads_or(finite) == 0;
+  }
+
   // From here on, values are log-probabilities.
   __device__ void normalize() {
     const float largest = largest_of(logits, size) * factor;

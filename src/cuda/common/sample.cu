@@ -98,6 +98,10 @@ __global__ void __launch_bounds__(kMaxThreads) logprobs_kernel(SampleArgs args) 
     report.factor = 1 / r.sampling.temperature;
   } else if (!processed && args.raw.data) {
     report.logits = static_cast<const float*>(args.raw.data) + blockIdx.x * args.raw.cols;
+    if (report.broken()) {  // where the rules hid it from the draw
+      if (threadIdx.x == 0) args.out[blockIdx.x].token = -1;
+      return;
+    }
   }
   if (args.mode == LogprobsMode::raw_logprobs || args.mode == LogprobsMode::processed_logprobs) report.normalize();
   report.describe(r.state.token, args.out[blockIdx.x]);
@@ -114,13 +118,7 @@ __global__ void __launch_bounds__(kMaxThreads) logprobs_kernel(SampleArgs args) 
 __global__ void __launch_bounds__(kMaxThreads) score_kernel(ScoreArgs args) {
   Report report{.logits = static_cast<const float*>(args.logits.data) + blockIdx.x * args.logits.cols,
                 .size = static_cast<int>(args.logits.cols)};
-  bool bad = false;
-  bool finite = false;
-  for (int i = threadIdx.x; i < report.size; i += kMaxThreads) {
-    bad |= !(report.logits[i] < INFINITY);
-    finite |= report.logits[i] > -INFINITY;
-  }
-  const bool failed = __syncthreads_or(bad) != 0 || __syncthreads_or(finite) == 0;
+  const bool failed = report.broken();
   const int token = args.tokens[args.positions[blockIdx.x] + 1];
   if (threadIdx.x == 0) args.out[blockIdx.x].token = failed ? -1 : token;
   if (failed) return;
