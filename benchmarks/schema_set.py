@@ -104,6 +104,7 @@ AWKWARD: dict[str, Schema] = {
     "pattern and length": STRING | {"pattern": "^[a-z]+(-[a-z]+)*$", "minLength": 5, "maxLength": 12},
     "pattern with quotes": STRING | {"pattern": r'^"[^a-z]{2}\\.\té$'},
     "lookahead": STRING | {"pattern": r"^(?=.*\d)[a-z\d]{8}$"},
+    "long counted class": STRING | {"pattern": r'^[^"/é]{10,300}$'},
     "short string": STRING | {"minLength": 2, "maxLength": 3},
     "patternProperties": record(x_id=between(0, 5))
     | {"patternProperties": {"^x_[a-z]{1,2}$": INTEGER, "^y_[a-z]$": BOOLEAN}, "additionalProperties": False},

@@ -4,13 +4,16 @@
 #include <optional>
 
 #include "base/error.h"
+#include "grammar/budget.h"
 #include "grammar/xgrammar.h"
 
 namespace quire {
 namespace {
 
-// Every request in a step waits for the slowest mask, so a grammar that needs this long for a token is given up.
-constexpr double kMaxTokenSeconds = 5;
+// Every request in a step waits for the slowest mask, so a grammar is given up if it needs this long for one token, or
+// on average.
+constexpr double kMaxTokenSeconds = 3, kMeanTokenSeconds = 0.25;
+constexpr int64_t kMaxBytes = 512 << 20;  // over a whole output
 
 bool holds(const std::vector<int32_t>& tokens, int32_t token) { return std::ranges::count(tokens, token) > 0; }
 
@@ -28,14 +31,18 @@ bool allows_any(std::span<const uint32_t> bits) {
 
 struct GrammarMatcher::State {
   State(std::shared_ptr<const Grammar> shared, MatcherOptions given)
-      : grammar(std::move(shared)), options(std::move(given)), cursor(*grammar) {
+      : grammar(std::move(shared)), options(std::move(given)) {
     const auto unknown = [&](int32_t token) { return token < 0 || token >= grammar->vocab_size; };
     std::erase_if(options.stop_tokens, unknown);
     QUIRE_CHECK(std::ranges::none_of(options.optional_opener, unknown));
+    spend([&] { cursor = std::make_unique<grammar::Cursor>(*grammar); });
     if (options.start_after.empty()) return;
     free = options.optional_opener.empty();
     if (!free) opened = 0;
   }
+
+  // All work on the cursor goes through here. After a failure there is none.
+  void spend(FunctionRef<void()> work) { failed = failed || !grammar::run_within(budget, work); }
 
   void follow_free_text(int32_t token) {
     if (recent.size() == options.start_after.size()) recent.erase(recent.begin());
@@ -46,17 +53,17 @@ struct GrammarMatcher::State {
   bool follow_grammar(int32_t token) {
     const bool own_stop = holds(options.stop_tokens, token), model_stop = holds(grammar->stop_tokens, token);
     if (finished) return own_stop || model_stop;
-    if ((own_stop || model_stop) && cursor.complete()) return finished = true;
+    if ((own_stop || model_stop) && cursor->complete()) return finished = true;
     if (model_stop || (own_stop && !needs_own_stop) || std::ranges::binary_search(grammar->banned_tokens, token)) {
       return false;
     }
-    return cursor.advance(token);
+    return cursor->advance(token);
   }
 
   void fill_from_grammar(std::span<uint32_t> bits) {
-    if (!finished) cursor.fill(bits);
+    if (!finished) cursor->fill(bits);
     for (const int32_t token : grammar->banned_tokens) put(bits, token, false);
-    const bool complete = cursor.complete();
+    const bool complete = cursor->complete();
     for (const int32_t token : grammar->stop_tokens) put(bits, token, complete);
 
     // A stop token that is also text is held back, unless nothing else can follow.
@@ -70,7 +77,8 @@ struct GrammarMatcher::State {
 
   std::shared_ptr<const Grammar> grammar;
   MatcherOptions options;
-  grammar::Cursor cursor;
+  std::unique_ptr<grammar::Cursor> cursor;
+  grammar::Budget budget{kMaxTokenSeconds, kMaxBytes};
 
   bool free = false;
   std::vector<int32_t> recent;   // the last free tokens
@@ -78,7 +86,7 @@ struct GrammarMatcher::State {
   bool on_grammar = true;        // false while the output can only be the opener
   bool needs_own_stop = false;
   bool finished = false;
-  double token_seconds = 0;
+  bool failed = false;
 };
 
 GrammarMatcher::GrammarMatcher(std::shared_ptr<const Grammar> grammar, MatcherOptions options)
@@ -93,15 +101,15 @@ bool GrammarMatcher::accept(int32_t token) {
     return true;
   }
   const bool opens = state.opened && state.options.optional_opener[*state.opened] == token;
-  const double start = grammar::thread_seconds();
-  const bool follows = state.on_grammar && state.follow_grammar(token);
-  state.token_seconds += grammar::thread_seconds() - start;
+  bool follows = false;
+  state.spend([&] { follows = state.on_grammar && state.follow_grammar(token); });
+  if (state.failed) return true;  // the next `fill` says so
   if (!opens && !follows) return false;
   state.on_grammar = follows;
   state.opened = opens ? std::optional(state.opened.value_or(0) + 1) : std::nullopt;
   if (state.opened == state.options.optional_opener.size()) {
     state.opened.reset();
-    state.cursor.reset();
+    state.spend([&] { state.cursor->reset(); });
     state.on_grammar = state.free = true;
   }
   return true;
@@ -115,11 +123,9 @@ bool GrammarMatcher::fill(std::span<uint32_t> bits) {
   std::ranges::fill(bits, 0U);
   bits = bits.first(mask_words(vocab_size));
 
-  const double start = grammar::thread_seconds();
-  if (state.on_grammar) state.fill_from_grammar(bits);
-  if (std::exchange(state.token_seconds, 0) + grammar::thread_seconds() - start > kMaxTokenSeconds) {
-    fail("The grammar is too ambiguous to follow: one token took more than {} seconds", kMaxTokenSeconds);
-  }
+  state.budget.seconds = std::min(state.budget.seconds + kMeanTokenSeconds, kMaxTokenSeconds);
+  if (state.on_grammar) state.spend([&] { state.fill_from_grammar(bits); });
+  if (state.failed) fail("The grammar is too complex to follow within the limits on time and memory");
   if (state.opened) put(bits, state.options.optional_opener[*state.opened], true);
   if (vocab_size % 32 != 0) bits.back() &= (1U << (vocab_size % 32)) - 1;
   if (!allows_any(bits)) fail("The model has no token that continues the grammar");

@@ -12,11 +12,15 @@ namespace {
 
 using Kind = Regex::Kind;
 
-constexpr char32_t kLastCharacter = 0x10FFFF;
+constexpr char32_t kLastAscii = 0x7F, kLastCharacter = 0x10FFFF;
+constexpr int64_t kUnrolledCount = 128;
+constexpr int64_t kFewEscapes = 8;
 constexpr int kMaxDepth = 100;
 constexpr size_t kMaxBytes = 256 << 10;
 
 int64_t ceiling(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+Characters needing_escapes() { return {{0, 0x1F}, {'"', '"'}, {'\\', '\\'}}; }
 
 Characters joined(Characters a, const Characters& b) {
   a.insert(a.end(), b.begin(), b.end());
@@ -204,7 +208,7 @@ class Parser {
 
   char32_t escaped() {
     const char32_t name = next();
-    if (name > 0x7F || std::isalnum(static_cast<int>(name)) == 0) return name;
+    if (name > kLastAscii || std::isalnum(static_cast<int>(name)) == 0) return name;
     if (const size_t index = std::string_view("tnvfr").find(static_cast<char>(name)); index != std::string::npos) {
       return static_cast<char32_t>('\t' + index);
     }
@@ -273,16 +277,19 @@ Characters complement(Characters characters) {
 
 std::string one_of(const Characters& characters, bool in_json) {
   const Characters whole = without(characters, {{0xD800, 0xDFFF}});
-  const Characters plain = in_json ? without(whole, {{0, 0x1F}, {'"', '"'}, {'\\', '\\'}}) : whole;
+  const Characters plain = in_json ? without(whole, needing_escapes()) : whole;
   std::string out;
   if (plain.size() == 1 && plain[0].first == plain[0].second) {
     text::append_character(out, plain[0].first);
     out = literal(out);
   } else if (!plain.empty()) {
-    for (const auto& [first, last] : plain) {
+    // xgrammar counts the repeats of a negated class quickly.
+    const Characters others = without(complement(plain), {{0xD800, 0xDFFF}});
+    const bool negated = !others.empty() && plain.back().second == kLastCharacter;
+    for (const auto& [first, last] : negated ? others : plain) {
       out += fmt::format("\\U{:08x}-\\U{:08x}", static_cast<uint32_t>(first), static_cast<uint32_t>(last));
     }
-    out = "[" + out + "]";
+    out = (negated ? "[^" : "[") + out + "]";
   }
   if (!in_json) return out;
 
@@ -336,7 +343,16 @@ std::string Regex::ebnf(bool in_json) const {
   if (max_length == 0) return literal("");
   if (kind == Kind::character) return one_of(characters, in_json);
   if (kind == Kind::repeat) {
-    const std::string part = parts[0].ebnf(in_json);
+    // A long counted run is cheap only for a bare class, so it goes without the characters that need an escape.
+    const Characters plain = without(parts[0].characters, needing_escapes());
+    const bool bare = in_json && !plain.empty() && (max_count < kUnbounded ? max_count : min_count) > kFewEscapes;
+    const std::string part = bare ? one_of(plain, false) : parts[0].ebnf(in_json);
+    // Past the count that it unrolls, xgrammar's masks take a bare class with ranges beyond ASCII for a wider one.
+    if (parts[0].kind == Kind::character && !part.starts_with("[^") && part.starts_with('[') &&
+        parts[0].characters.back().second > kLastAscii &&
+        (max_count < kUnbounded ? max_count : min_count) > kUnrolledCount) {
+      return fmt::format("({0} | {0}){1}", part, times(min_count, max_count));
+    }
     return (parts[0].kind == Kind::character ? part : "(" + part + ")") + times(min_count, max_count);
   }
   std::string out;

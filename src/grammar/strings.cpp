@@ -20,7 +20,7 @@ constexpr int64_t kLine = 128;
 constexpr int64_t kMaxSpelled = 32;
 
 // A character that needs no escape. The quick count needs a negated class.
-constexpr const char* kPlain = R"([^\u0000-\u001f"\\])";
+constexpr const char* kPlain = R"([^\u0000-\u001f\ud800-\udfff"\\])";
 
 }  // namespace
 
@@ -34,6 +34,11 @@ std::string format_pattern(const std::string& format) {
   if (format == "time") return std::string(kTime);
   if (format == "date-time") return fmt::format("{}T{}", kDate, kTime);
   if (format == "ipv4") return fmt::format(R"(({0}\.){{3}}{0})", R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))");
+
+  // Its expressions for these make every mask a search of the vocabulary.
+  constexpr std::string_view kLabel = "[a-z0-9]+(-[a-z0-9]+)*";
+  if (format == "hostname") return fmt::format(R"({0}(\.{0})*)", kLabel);
+  if (format == "email") return fmt::format(R"([\w%+-]+(\.[\w%+-]+)*@{0}(\.{0})+)", kLabel);
   return builtin_format(format);
 }
 

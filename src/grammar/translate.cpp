@@ -13,6 +13,7 @@ namespace quire::grammar {
 namespace {
 
 constexpr size_t kMaxJsonDepth = 128;
+constexpr int kMaxOperators = 8000;
 constexpr size_t kMaxTagBytes = 8 << 20;
 
 Json parse_json(const std::string& text) { return parse_json_tree(text, "it", kMaxJsonDepth); }
@@ -34,6 +35,27 @@ void check_text(std::string_view text, bool allow_nul) {
   if (!allow_nul && text.find('\0') != std::string_view::npos) refuse("it holds a NUL character");
 }
 
+// xgrammar recurses over a regular expression's groups and repeats without allocating, where no budget can stop it.
+// Only in Lark can an expression span lines. A backslash may spell any of the others.
+void check_operators(std::string_view text, bool by_line = false) {
+  int count = 0;
+  for (const char byte : text) {
+    if (by_line && byte == '\n') count = 0;
+    if (std::string_view("(*+?{\\").find(byte) != std::string_view::npos && ++count > kMaxOperators) {
+      refuse("{} has more than {} groups, repeats and escapes", by_line ? "a line of it" : "it", kMaxOperators);
+    }
+  }
+}
+
+void check_operators_within(const Json& value) {
+  if (value.is_string()) check_operators(value.get_ref<const std::string&>());
+  if (!value.is_structured()) return;
+  for (const auto& [key, inner] : value.items()) {
+    check_operators(key);
+    check_operators_within(inner);
+  }
+}
+
 // Replaces the schemas and regular expressions in a structural tag by our own grammars for them.
 void rewrite(Json& format, size_t& bytes) {
   if (!format.is_structured()) return;
@@ -48,6 +70,7 @@ void rewrite(Json& format, size_t& bytes) {
     if (type == "qwen_xml_parameter" || format.value("style", Json("json")) != "json" ||
         format.value("any_order", Json(false)) != false || !format.value("excludes", Json()).empty()) {
       // Only xgrammar's converter knows these forms.
+      check_operators_within(schema);
       if (Schema(schema).has_hidden_keywords) {
         refuse(
             "with 'style', 'any_order' or 'excludes', constraints beside $ref, allOf, anyOf, oneOf, enum or const "
@@ -59,6 +82,7 @@ void rewrite(Json& format, size_t& bytes) {
   } else if (type == "regex" && format.value("pattern", Json()).is_string()) {
     ebnf = regex_to_ebnf(format["pattern"].get<std::string>());
   } else {
+    if (format.contains("grammar")) check_operators_within(format["grammar"]);
     for (Json& inner : format) rewrite(inner, bytes);
     return;
   }
@@ -102,6 +126,7 @@ Source translate(const GrammarSpec& spec) {
   }
   if (spec.kind == Kind::grammar) {
     check_text(spec.text, false);
+    check_operators(spec.text, !is_lark(spec.text));
     return {is_lark(spec.text) ? Source::Syntax::lark : Source::Syntax::ebnf, spec.text, true};
   }
   Json tag = parse_json(spec.text);

@@ -1,15 +1,13 @@
 #include "grammar/xgrammar.h"
 
-#include <cpp/compiled_grammar_impl.h>
 #include <cpp/grammar_impl.h>
 #include <cpp/json_schema_converter.h>
 #include <xgrammar/xgrammar.h>
 
 #include <algorithm>
-#include <ctime>
 #include <set>
-#include <unordered_set>
 
+#include "grammar/budget.h"
 #include "grammar/rules.h"
 #include "text/tokenizer.h"
 
@@ -30,6 +28,7 @@ void LogFatalImpl(const std::string&, int, const std::string& message) {
 }
 
 void LogMessageImpl(const std::string&, int, int level, const std::string& message) {
+  quire::grammar::postpone_budget_check();                                       // the caller is a destructor
   const bool harmless = message.find("is not recognized") != std::string::npos;  // an escaped punctuation mark
   if (level == XGRAMMAR_LOG_LEVEL_WARNING && first_warning.empty() && !harmless) first_warning = message;
 }
@@ -42,10 +41,6 @@ namespace {
 using grammar::refuse;
 using Expression = xgrammar::Grammar::Impl::GrammarExprType;
 
-constexpr int64_t kMaxElements = 500'000;
-constexpr int64_t kUnrolledRepeats = 256;  // the most copies that xgrammar makes of what is repeated
-constexpr double kPrepareSeconds = 1;
-
 xgrammar::Grammar parse(const grammar::Source& source, const xgrammar::TokenizerInfo& index) {
   if (source.syntax == grammar::Source::Syntax::ebnf) return xgrammar::Grammar::FromEBNF(source.text);
   if (source.syntax == grammar::Source::Syntax::lark) return xgrammar::Grammar::FromLark(source.text, index);
@@ -56,10 +51,9 @@ xgrammar::Grammar parse(const grammar::Source& source, const xgrammar::Tokenizer
   return std::get<xgrammar::Grammar>(std::move(result));
 }
 
-// Refuses a grammar that is too large, or that has a rule which can be entered but never left.
+// Refuses a grammar that has a rule which can be entered but never left.
 void check(const xgrammar::Grammar::Impl& rules) {
   std::vector<grammar::Needs> needs;
-  int64_t elements = rules.NumGrammarExprs();
   for (int rule = 0; rule < rules.NumRules(); ++rule) {
     const auto body = rules.GetGrammarExpr(rules.GetRule(rule).body_expr_id);
     if (body.type != Expression::kChoices) {
@@ -73,11 +67,9 @@ void check(const xgrammar::Grammar::Impl& rules) {
         const bool repeat = element.type == Expression::kRepeat;
         if (element.type == Expression::kRuleRef || (repeat && element[1] > 0))
           needs.back().rules.push_back(element[0]);
-        if (repeat) elements += std::min<int64_t>(std::max(element[1], element[2]), kUnrolledRepeats) / 8;
       }
     }
   }
-  if (elements > kMaxElements) refuse("it is too complex: its grammar has more than {} elements", kMaxElements);
   const std::vector<bool> productive = grammar::productive_rules(rules.NumRules(), needs);
   for (int rule = 0; rule < rules.NumRules(); ++rule) {
     if (!productive[rule]) refuse("the rule '{:.100}' can never end", rules.GetRule(rule).name);
@@ -95,38 +87,17 @@ std::set<int32_t> tokens_named_by_id(const xgrammar::Grammar::Impl& rules) {
   return tokens;
 }
 
-// Each state of a grammar has a table of tokens, which may take a pass over the vocabulary. This makes as many as time
-// allows, so that the engine seldom waits for one and no grammar holds a thread for long.
-void prepare(xgrammar::CompiledGrammar::Impl& compiled) {
-  const double deadline = grammar::thread_seconds() + kPrepareSeconds;
-  const auto& rules = *compiled.grammar.ImplPtr();
-  for (int32_t rule = 0; rule < rules.NumRules(); ++rule) {
-    const auto& automaton = rules.per_rule_fsms[rule];
-    if (!automaton) continue;
-    std::unordered_set<int> states;
-    automaton->GetFsm().GetReachableStates(&states);
-    for (const int state : states) {
-      if (!automaton->GetFsm().IsScanableState(state)) continue;
-      if (grammar::thread_seconds() > deadline) return;
-      compiled.GetAdaptiveTokenMask(xgrammar::ParserState(rule, rules.GetRule(rule).body_expr_id, state,
-                                                          xgrammar::ParserState::kNoPrevInputPos, 0));
-    }
-  }
-}
-
 }  // namespace
 
-Grammar::Grammar(const grammar::Vocabulary& vocabulary, const grammar::Source& source)
+Grammar::Grammar(const grammar::Vocabulary& vocabulary, const grammar::Source& source, bool lazy)
     : vocab_size(vocabulary.size), stop_tokens(vocabulary.stop_tokens) {
   first_warning.clear();
   const xgrammar::Grammar rules = parse(source, *vocabulary.index);
   check(*rules.ImplPtr());
   xgrammar::GrammarCompiler compiler(*vocabulary.index, /*max_threads=*/1, /*cache_enabled=*/false,
-                                     /*max_memory_bytes=*/-1, /*enable_dynamic_compilation=*/true);
-  auto result = std::make_shared<xgrammar::CompiledGrammar>(compiler.CompileGrammar(rules));
+                                     /*max_memory_bytes=*/-1, lazy);
+  compiled = std::make_shared<xgrammar::CompiledGrammar>(compiler.CompileGrammar(rules));
   if (!first_warning.empty()) refuse("it cannot be enforced in full ({})", first_warning);
-  prepare(*result->ImplPtr());
-  compiled = std::move(result);
 
   const std::set<int32_t> named = tokens_named_by_id(*rules.ImplPtr());
   for (const int32_t token : vocabulary.special_tokens) {
@@ -157,12 +128,6 @@ std::string builtin_format(const std::string& format) {
     using JSONSchemaConverter::JSONFormatToRegexPattern;
   };
   return Formats::JSONFormatToRegexPattern(format, /*raw_string=*/true).value_or("");
-}
-
-double thread_seconds() {
-  timespec now{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-  return static_cast<double>(now.tv_sec) + static_cast<double>(now.tv_nsec) * 1e-9;
 }
 
 Cursor::Cursor(const Grammar& grammar) : matcher_(std::make_unique<xgrammar::GrammarMatcher>(*grammar.compiled)) {}

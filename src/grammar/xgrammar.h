@@ -40,16 +40,14 @@ struct Vocabulary {
 // The expression for a `format`, or empty.
 std::string builtin_format(const std::string& format);
 
-// Seconds for which this thread has run.
-double thread_seconds();
-
 }  // namespace grammar
 
 struct Grammar {
-  // Throws RequestError.
-  Grammar(const grammar::Vocabulary& vocabulary, const grammar::Source& source);
+  // Each state of a grammar has a table of tokens, which may take a pass over the vocabulary. If `lazy`, a table is
+  // made when an output first reaches its state. Throws Error.
+  Grammar(const grammar::Vocabulary& vocabulary, const grammar::Source& source, bool lazy);
 
-  // May grow with use: a large grammar's tables are finished as outputs reach them.
+  // Grows with use, if lazy.
   size_t bytes() const;
 
   int vocab_size;

@@ -10,9 +10,9 @@
 #include <random>
 
 #include "base/error.h"
+#include "grammar/budget.h"
 #include "grammar/compiler.h"
 #include "grammar/matcher.h"
-#include "grammar/xgrammar.h"
 #include "text/tokenizer.h"
 
 using namespace quire;

@@ -6,6 +6,7 @@
 #include <future>
 
 #include "base/error.h"
+#include "grammar/budget.h"
 #include "grammar/compiler.h"
 #include "grammar/mask_filler.h"
 #include "grammar/matcher.h"
@@ -130,6 +131,12 @@ TEST(Grammar, J1HugeAndDeepInputIsRefused) {
   expect_refusal(schema(R"({"allOf": [)" + repeated(R"({"anyOf": [{}, {}]},)", 60) + "{}]}"), "combine");
   expect_refusal(schema(R"({"type": "integer", "multipleOf": 999999937})"), "too complex");
   expect_refusal({Kind::regex, repeated("(", 100'000)}, "nested");
+  const std::string groups = repeated("(", 100'000) + "a" + repeated(")", 100'000);
+  expect_refusal({Kind::grammar, "root ::= Regex(\"" + groups + "\")"}, "groups");
+  expect_refusal({Kind::grammar, "start: A0\n" + chain("A{0}: A{1}\n", 20'000) + "A20000: \"a\""}, "too complex");
+  expect_refusal({Kind::grammar, "start: /" + groups + "/i"}, "groups");
+  expect_refusal({Kind::grammar, "start: /" + repeated("(\n", 250'000) + repeated(")", 250'000) + "/i"}, "groups");
+  expect_refusal({Kind::grammar, "root ::= Regex(\"a" + repeated("{1}", 100'000) + "\")"}, "repeats");
   expect_refusal({Kind::regex, "a{99999999999999999999}"}, "out of range");
   expect_refusal({Kind::grammar, "root ::= " + repeated("(", 100'000)}, "refused");
   expect_refusal({Kind::grammar, "start: " + repeated("(", 100'000)}, "refused");
@@ -142,8 +149,35 @@ TEST(Grammar, HugeCountsCostLittle) {
   expect_language(schema(R"({"type": "string", "maxLength": 2000000000})"), {R"("a\nb")"}, {});
   expect_language(schema(R"({"type": "string", "minLength": 2000000000})"), {}, {R"("ab")"});
   expect_language({Kind::regex, "((a{1,99999}){99999}){99999}"}, {}, {"aa"});
-  expect_language({Kind::grammar, "root ::= r0\n" + chain("r{0} ::= \"a\" r{1} | \"\"\n", 20'000) + "r20000 ::= \"b\""},
+  expect_language({Kind::grammar, "root ::= r0\n" + chain("r{0} ::= \"a\" r{1} | \"\"\n", 2000) + "r2000 ::= \"b\""},
                   {"aaa"}, {"b"});
+}
+
+TEST(Budget, StopsWorkThatTakesTooLongOrTooMuch) {
+  std::vector<std::string> kept;
+  const auto allocate = [&](int count, size_t keep) {
+    for (int i = 0; i != count; ++i) {
+      kept.resize(std::min(kept.size(), keep));
+      kept.emplace_back(1000, 'x');
+    }
+  };
+  grammar::Budget budget{.seconds = 100, .bytes = 1 << 20};
+  EXPECT_TRUE(grammar::run_within(budget, [&] { allocate(10'000, 1); }));
+  EXPECT_NEAR(static_cast<double>(budget.bytes), 1 << 20, 4000);
+  EXPECT_FALSE(grammar::run_within(budget, [&] { allocate(10'000, 10'000); }));
+  budget = {.seconds = 0.01, .bytes = 1 << 20};
+  EXPECT_FALSE(grammar::run_within(budget, [&] { allocate(1 << 30, 1); }));
+}
+
+TEST(Grammar, J2StringsAreUtf8) {
+  for (const std::string_view bytes : {"\xC0", "\x80", "\xF5", "\xE0\x80", "\xED\xA0", "\xF4\x90", "\xC3\""}) {
+    for (const char* text : {R"({"type": "string"})", R"({"type": "string", "maxLength": 9})"}) {
+      GrammarMatcher matcher(compile(schema(text)));
+      ASSERT_TRUE(matcher.accept('"'));
+      for (const uint8_t byte : bytes.substr(0, bytes.size() - 1)) ASSERT_TRUE(matcher.accept(byte));
+      EXPECT_FALSE(std::ranges::binary_search(allowed(matcher), static_cast<uint8_t>(bytes.back()))) << bytes;
+    }
+  }
 }
 
 TEST(Grammar, J2WhitespaceAndNumbersEnd) {
@@ -260,7 +294,8 @@ TEST(GrammarCompiler, SharesWorkAndBoundsItsCache) {
 
 TEST(MaskFiller, FillsEachJobAndKeepsFailuresApart) {
   const GrammarCompiler narrow(tokenizer(), 'b', {});  // a model with no token for "z"
-  GrammarMatcher stuck(narrow.compile({Kind::regex, "z"}));
+  GrammarMatcher stuck(narrow.compile({Kind::regex, "az"}));
+  ASSERT_TRUE(stuck.accept('a'));
   GrammarMatcher free(compile({Kind::regex, "a"}), {.start_after = {kThought}});
   GrammarMatcher bound(compile({Kind::regex, "!"}));
   std::vector<std::vector<uint32_t>> rows(3, std::vector<uint32_t>(mask_words(kVocabSize)));
