@@ -8,7 +8,22 @@ from typing import Any
 
 WORDS = ("the", "river", "runs", "north", "past", "seven", "old", "mills", "naïve", "日本語", "🙂", "\n", '"', "42")
 LIMIT_FIELDS = ("max_tokens", "max_output_tokens")
-WRONG_VALUES = (None, True, -1, 9999999, 2**63, 1e308, "", "x" * 300, "\0\n", [], [None], [[]], {}, {"type": None})
+WRONG_VALUES: tuple[Any, ...] = (
+    None,
+    True,
+    -1,
+    9999999,
+    2**63,
+    1e308,
+    "",
+    "x" * 300,
+    "\0\n",
+    [],
+    [None],
+    [[]],
+    {},
+    {"type": None},
+)
 SCHEMA = {
     "type": "object",
     "properties": {"city": {"enum": ["Oslo", "Lima"]}},

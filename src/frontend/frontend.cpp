@@ -39,7 +39,7 @@ Failure current_failure() {
   } catch (const Overloaded& error) {
     return {Failure::Kind::unavailable, error.what()};
   } catch (const std::exception& error) {
-    log::error("A request failed: {}", error.what());
+    log::error("A request failed: {:?}", std::string_view(error.what()));
     return {Failure::Kind::internal, error.what()};
   }
 }

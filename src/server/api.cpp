@@ -128,7 +128,9 @@ std::string Api::request_id(const HttpRequest& request, std::string from_body) c
   return id.empty() ? random_id() : id;
 }
 
-void Api::start(GenerationRequest generation, std::shared_ptr<Listener> writer, const ReplyPtr& reply) const {
+void Api::start(const HttpRequest& request, GenerationRequest generation, std::shared_ptr<Listener> writer,
+                const ReplyPtr& reply) const {
+  generation.priority = parse_priority_header(request.header("x-vllm-priority")).value_or(generation.priority);
   const Frontend::GenerationId id = frontend_.generate(std::move(generation), std::move(writer));
   reply->on_disconnect([&frontend = frontend_, id] { frontend.cancel(id); });
 }
@@ -143,11 +145,8 @@ void Api::generate(Route route, const HttpRequest& request, const ReplyPtr& repl
   ApiRequest parsed = parse_request(route, request.body, config_.reply);
   check_model(parsed.model);
   parsed.generation.id = request_id(request, std::move(parsed.request_id));
-  if (const auto priority = parse_priority_header(request.header("x-vllm-priority"))) {
-    parsed.generation.priority = *priority;
-  }
   auto writer = make_reply_writer(reply, std::move(parsed.reply), parsed.generation.id, config_.served_name());
-  start(std::move(parsed.generation), std::move(writer), reply);
+  start(request, std::move(parsed.generation), std::move(writer), reply);
 }
 
 void Api::models(const HttpRequest&, const ReplyPtr& reply) const {

@@ -40,7 +40,8 @@ class Api {
   // The header's, else the body's, else a random one.
   std::string request_id(const HttpRequest& request, std::string from_body) const;
   // Generates, and cancels if the client leaves.
-  void start(GenerationRequest generation, std::shared_ptr<Listener> writer, const ReplyPtr& reply) const;
+  void start(const HttpRequest& request, GenerationRequest generation, std::shared_ptr<Listener> writer,
+             const ReplyPtr& reply) const;
 
   void completions(const HttpRequest& request, const ReplyPtr& reply) const;
   void chat(const HttpRequest& request, const ReplyPtr& reply) const;

@@ -155,7 +155,7 @@ void Api::messages(const HttpRequest& request, const ReplyPtr& reply) const {
   if (!parsed.generation.max_tokens) malformed("max_tokens", "given");
   parsed.generation.id = request_id(request, std::move(parsed.request_id));
   auto writer = make_messages_writer(reply, std::move(parsed.reply), parsed.generation.id, config_.served_name());
-  start(std::move(parsed.generation), std::move(writer), reply);
+  start(request, std::move(parsed.generation), std::move(writer), reply);
 }
 
 void Api::count_message_tokens(const HttpRequest& request, const ReplyPtr& reply) const {

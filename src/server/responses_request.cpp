@@ -172,7 +172,7 @@ void Api::responses(const HttpRequest& request, const ReplyPtr& reply) const {
   parsed.generation.id = request_id(request, std::move(parsed.request_id));
   auto writer =
       make_responses_writer(reply, std::move(parsed.reply), parsed.generation.id, config_.served_name(), settings);
-  start(std::move(parsed.generation), std::move(writer), reply);
+  start(request, std::move(parsed.generation), std::move(writer), reply);
 }
 
 void Api::stored_response(const HttpRequest& request, const ReplyPtr& reply) const {

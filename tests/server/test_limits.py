@@ -166,3 +166,19 @@ def test_the_shape_of_json_does_not_multiply_its_cost(server, shape):
 
     padding = shape()
     assert cpu_seconds(padding) < 4 * cpu_seconds([""] * (len(json.dumps(padding)) // 4)) + 0.05
+
+
+def test_the_members_of_an_object(server):
+    def chat(arguments):
+        call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": json.dumps(arguments)}}
+        return server.request("/tokenize", {"messages": [{"role": "assistant", "content": "", "tool_calls": [call]}]})
+
+    assert chat(keys(10_000))[0] == 200
+    for status, body in (chat(keys(10_001)), server.request("/v1/completions", PROMPT | {"padding": keys(10_001)})):
+        assert status == 400 and b"more than 10000 members" in body
+
+
+@pytest.mark.parametrize("between", [1, 100])
+def test_of_a_repeated_key_the_last_value_counts(server, between):
+    body = f'{{"prompt": "a b c", {json.dumps(keys(between))[1:-1]}, "prompt": "a"}}'
+    assert json.loads(server.request("/tokenize", body.encode())[1])["count"] == 1

@@ -255,3 +255,12 @@ def test_invocations_goes_by_the_body(server):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     assert get_json(server, "/invocations", chat)["object"] == "chat.completion"
     assert get_json(server, "/invocations", {"prompt": "Hi"})["object"] == "text_completion"
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_every_generating_route_reads_the_priority_header(server, path):
+    body = {"model": "scripted", "input": "Hi", "messages": [{"role": "user", "content": "Hi"}]}
+    if path == "/v1/completions":
+        body["prompt"] = "Hi"
+    status, reply = server.request(path, body | {"max_tokens": 1}, {"X-Vllm-Priority": str(2**40)})
+    assert status == 400 and b"X-Vllm-Priority" in reply
