@@ -130,7 +130,7 @@ void read_window(const PatchedJson& json, ModelConfig& config) {
 
 // Transformers 4 writes rope_scaling. Transformers 5 writes rope_parameters, perhaps with an entry for each layer type.
 Json rope_parameters(const Json& json, std::string_view layer_type) {
-  const Json all = json["rope_scaling"].empty() ? json["rope_parameters"] : json["rope_scaling"];
+  Json all = json["rope_scaling"].empty() ? json["rope_parameters"] : json["rope_scaling"];
   if (!all.has("full_attention") && !all.has("sliding_attention")) return all;
   if (!all[layer_type]) all[layer_type].reject("an object");
   return all[layer_type];

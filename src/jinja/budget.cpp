@@ -14,13 +14,17 @@ Budget::Budget(const Limits& limits) : limits_(limits), outer_(std::exchange(cur
 Budget::~Budget() { current = outer_; }
 
 void Budget::spend_steps(size_t count) {
-  if (current && (current->steps_ += count) > current->limits_.steps) {
+  if (!current) return;
+  current->steps_ += count;
+  if (current->steps_ > current->limits_.steps) {
     fail("rendering takes more than {} steps", current->limits_.steps);
   }
 }
 
 void Budget::spend_bytes(size_t count) {
-  if (current && (current->bytes_ += count) > current->limits_.total_bytes) {
+  if (!current) return;
+  current->bytes_ += count;
+  if (current->bytes_ > current->limits_.total_bytes) {
     fail("rendering makes more than {} bytes of values", current->limits_.total_bytes);
   }
 }

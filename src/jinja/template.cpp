@@ -219,7 +219,7 @@ class Interpreter {
     const auto take = [&](std::string_view name) -> std::optional<Value> {
       const Value* found = find(named, name);
       if (!found) return std::nullopt;
-      const Value value = *found;
+      Value value = *found;
       std::erase_if(named, [&](const auto& entry) { return entry.first.text() == name; });
       return value;
     };

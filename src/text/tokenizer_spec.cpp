@@ -32,7 +32,8 @@ std::string read_file(const fs::path& path) {
 std::string without_indentation(std::string json) {
   char* kept = json.data();
   for (const char *at = kept, *end = at + json.size(); at != end;) {
-    if ((*kept++ = *at++) != '\n') continue;
+    *kept++ = *at++;
+    if (at[-1] != '\n') continue;
     while (at != end && *at == ' ') ++at;
   }
   json.resize(kept - json.data());

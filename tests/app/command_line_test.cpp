@@ -155,7 +155,7 @@ TEST(CommandLine, EveryFlagOfVllmHasOneClass) {
     // vLLM's default asks for nothing that Quire lacks.
     const std::string fallback = columns.size() > 2 ? columns[2] : is_switch ? "false" : "None";
     if (columns[1] == "list") continue;
-    const std::string neutral = !is_switch           ? name + " " + fallback
+    const std::string neutral = !is_switch           ? fmt::format("{} {}", name, fallback)
                                 : fallback == "true" ? name
                                                      : "--no-" + name.substr(2);
     EXPECT_FALSE(outcome(neutral).starts_with("refused")) << outcome(neutral);

@@ -108,7 +108,7 @@ class Producer {
     for (int run = 0; run < 2; ++run) {
       const auto* from = reinterpret_cast<const uint2*>(task.key(first + first_row + 16 * run) + offset) + lane;
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) codes[run][i] = __ldcg(from + i * kWarp);
+      for (int i = 0; i < kLoads; ++i) codes[run][i] = __ldcg(from + ptrdiff_t{i} * kWarp);
     }
     tiles_.cache.await_empty(passed_);
 #pragma unroll
@@ -164,7 +164,7 @@ class Consumer {
     const auto pack = [&] {
 #pragma unroll
       for (int i = 0; i < kKeyGroups / 2; ++i)
-        weights[i] = pack_weights(scores[0][2 * i], scores[0][2 * i + 1], F::kMath);
+        weights[i] = pack_weights(scores[0][ptrdiff_t{2} * i], scores[0][2 * i + 1], F::kMath);
     };
 
     tiles_.cache.await_full(passed_);

@@ -18,7 +18,8 @@ bool is_control(char byte) { return static_cast<uint8_t>(byte) < 0x20; }
 // Removes four hexadecimal digits.
 char32_t take_code(std::string_view& json) {
   uint32_t code = 0;
-  std::from_chars(json.data(), json.data() + 4, code, 16);
+  const std::string_view digits = json.substr(0, 4);
+  std::from_chars(digits.data(), digits.data() + digits.size(), code, 16);
   json.remove_prefix(4);
   return code;
 }

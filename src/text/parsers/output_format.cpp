@@ -125,7 +125,8 @@ Tool read_tool(const Json& listed, size_t index, bool follow_schema) {
   const Json& function = member(listed, "function");
   const Json &name = member(function, "name"), &parameters = member(function, "parameters");
   const Json& strict = member(function, "strict");
-  if (!name.is_string() || name == "") throw refuse(".function.name must be a string that is not empty");
+  if (!name.is_string() || name.get_ref<const std::string&>().empty())
+    throw refuse(".function.name must be a string that is not empty");
   if (!parameters.is_null() && !parameters.is_object()) throw refuse(".function.parameters must be an object");
   if (!strict.is_null() && !strict.is_boolean()) throw refuse(".function.strict must be true or false");
 
