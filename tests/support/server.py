@@ -62,6 +62,9 @@ class Server:
         self.process.terminate()
         try:
             self.process.communicate(timeout=30)
+            log = self.log()
+            report = re.search(r"\w+Sanitizer:|: runtime error: ", log)
+            assert not report, log[report.start() :][:6000]
         finally:
             self.process.kill()
             self._folder.cleanup()
