@@ -1,13 +1,15 @@
 """Tool calls, reasoning and structured output on the completion routes, through the official client."""
 
+import contextlib
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
+import select
 
 import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
-from support.server import ScriptedServer
+from support.raw_http import post
+from support.server import ScriptedServer, wait_for
 
 # The scripted model repeats its prompt, so with this template it wants to write the message and stop. `tail` ends the
 # prompt, as a template that opens or closes the thought does.
@@ -231,16 +233,15 @@ def test_a_requests_template_is_never_a_path(hermes, tmp_path):
     assert hermes.chat("Hi", chat_template=path, return_prompt_text=True, max_tokens=1).prompt_text == path
 
 
-def test_ordinary_requests_pass_grammars_that_wait_to_compile(server):
-    def constrained(number):
-        properties = {f"p{number}_{i}": {"type": "string", "pattern": f"^[a-z]+{number}x{i}$"} for i in range(8)}
-        server.complete("a", guided_json={"type": "object", "properties": properties}, max_tokens=1)
-
-    with ThreadPoolExecutor(24) as pool:
-        waiting = [pool.submit(constrained, number) for number in range(24)]
-        waiting[0].result()
+def test_ordinary_requests_pass_grammars_that_wait_to_compile():
+    # Far more work than any delay in this test could hide. It is dropped when the connections close.
+    count = 300
+    with ScriptedServer("--log-requests", 1) as server, contextlib.ExitStack() as stack:
+        waiting = [stack.enter_context(server.connect()) for _ in range(count)]
+        for number, connection in enumerate(waiting):
+            properties = {f"p{number}_{i}": {"type": "string", "pattern": f"^[a-z]+{number}x{i}$"} for i in range(16)}
+            connection.sendall(post({"prompt": "a", "guided_json": {"type": "object", "properties": properties}}))
+        wait_for(lambda: server.log().count("structured=true") == count, "all to reach the grammar's queue")
         server.assert_serves()
-        unfinished = sum(not each.done() for each in waiting)
-        for each in waiting:
-            each.result()
-    assert unfinished > 8
+        answered = select.select(waiting, [], [], 0)[0]
+        assert len(answered) < count - 16  # were there one queue, at most a pool's threads would still be at work
