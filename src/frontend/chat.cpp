@@ -7,6 +7,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "frontend/roles.h"
 
 namespace quire {
 namespace {
@@ -108,7 +109,9 @@ std::string Chat::render(const Conversation& conversation) const {
     kwargs.update(*options.kwargs);
   }
   options.kwargs = &kwargs;
-  return chat_template_.render(*conversation.messages, options);
+  const std::optional<Json> fitted =
+      fit_roles(*conversation.messages, conversation.may_move_system, chat_template_, options);
+  return chat_template_.render(fitted ? *fitted : *conversation.messages, options);
 }
 
 AnswerPlan Chat::plan(const Conversation& conversation, std::string_view prompt,

@@ -26,6 +26,7 @@ struct Conversation {
   std::optional<ToolChoice> tool_choice;        // by default `automatic` with tools, and `none` without
   std::string tool_name;                        // for `named`
   bool parallel_tool_calls = true;
+  bool may_move_system = false;  // later system messages join the first, if the template takes no other
 };
 
 using Prompt = std::variant<std::string, std::vector<Token>, Conversation>;

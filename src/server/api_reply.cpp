@@ -53,9 +53,7 @@ class ReplyWriter final : public Listener {
   }
 
   void on_failure(const Failure& failure) override {
-    const auto [status, type] = failure.kind == Failure::Kind::bad_request ? std::pair(400, "BadRequestError")
-                                : failure.kind == Failure::Kind::internal  ? std::pair(500, "InternalServerError")
-                                                                           : std::pair(503, "Service Unavailable");
+    const auto [status, type] = status_and_type(failure);
     const std::string error = error_json(status, type, failure.message, failure.param);
     if (!options_.stream || opened_.empty()) return http_->send(status, error);
     http_->end_stream(fmt::format("data: {}\n\n{}", error, kDone));
@@ -185,6 +183,12 @@ class ReplyWriter final : public Listener {
 };
 
 }  // namespace
+
+std::pair<int, std::string_view> status_and_type(const Failure& failure) {
+  if (failure.kind == Failure::Kind::bad_request) return {400, "BadRequestError"};
+  if (failure.kind == Failure::Kind::unavailable) return {503, "Service Unavailable"};
+  return {500, "InternalServerError"};
+}
 
 std::shared_ptr<Listener> make_reply_writer(std::shared_ptr<HttpReply> http, ReplyOptions options,
                                             std::string_view request_id, std::string_view model) {

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "server/api.h"
+#include "server/api_reply.h"
 #include "server/json_fields.h"
 #include "server/json_text.h"
 #include "text/tokenizer.h"
@@ -17,14 +18,8 @@ auto answer(const Api::ReplyPtr& reply, Write write) {
   return [reply, write = std::move(write)](const Outcome<T>& outcome) {
     const Failure* failure = std::get_if<Failure>(&outcome);
     if (!failure) return reply->send(200, write(std::get<T>(outcome)));
-    const auto send = [&](int status, std::string_view type) {
-      reply->send(status, error_json(status, type, failure->message, failure->param));
-    };
-    switch (failure->kind) {
-      case Failure::Kind::bad_request: return send(400, "BadRequestError");
-      case Failure::Kind::unavailable: return send(503, "Service Unavailable");
-      case Failure::Kind::internal: return send(500, "InternalServerError");
-    }
+    const auto [status, type] = status_and_type(*failure);
+    reply->send(status, error_json(status, type, failure->message, failure->param));
   };
 }
 

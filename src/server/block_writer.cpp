@@ -20,12 +20,6 @@ void open_logprob(std::string& out, const ScoredToken& token, bool as_id) {
 
 }  // namespace
 
-std::pair<int, std::string_view> status_and_type(const Failure& failure) {
-  if (failure.kind == Failure::Kind::bad_request) return {400, "BadRequestError"};
-  if (failure.kind == Failure::Kind::unavailable) return {503, "Service Unavailable"};
-  return {500, "InternalServerError"};
-}
-
 void BlockWriter::on_start(const std::vector<PromptInfo>&) {
   streaming_ = options_.stream;
   if (streaming_) http_->stream({});

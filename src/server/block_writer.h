@@ -9,14 +9,12 @@
 #include <vector>
 
 #include "frontend/generation.h"
+#include "server/api_reply.h"
 #include "server/api_request.h"
 #include "server/http.h"
 #include "server/json_text.h"
 
 namespace quire {
-
-// The HTTP status of a failure, and its error type in OpenAI's shape.
-std::pair<int, std::string_view> status_and_type(const Failure& failure);
 
 // Writes one choice as a list of blocks, of which only the last is open: the shape of /v1/responses and /v1/messages.
 // A whole reply goes through the same steps as a stream, with the events left out, so the two cannot differ.

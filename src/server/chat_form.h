@@ -129,7 +129,9 @@ inline ApiRequest read_chat_form(const HttpRequest& http, const std::shared_ptr<
   if (request.generation.n != 1) throw RequestError("n must be 1 on this route.", "n");
   request.generation.priority =
       parse_priority_header(http.header("x-vllm-priority")).value_or(request.generation.priority);
-  request.generation.prompts.emplace_back(read_conversation(json));
+  Conversation conversation = read_conversation(json);
+  conversation.may_move_system = true;
+  request.generation.prompts.emplace_back(std::move(conversation));
   request.reply = {.route = Route::chat,
                    .stream = get<bool>(body, "stream").value_or(false),
                    .tokens_as_token_ids = config.return_tokens_as_token_ids,

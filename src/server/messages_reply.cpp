@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <utility>
 
 #include "server/block_writer.h"
@@ -88,9 +89,12 @@ class MessagesWriter final : public BlockWriter {
     return fmt::format(R"({{"type":"thinking","thinking":{},"signature":"{}"}})", json_string(block.text), signature);
   }
 
-  // An agent runs calls only after "tool_use", so a named tool gets that too, unlike in a chat.
-  static std::string stop_members(const Delta& last) {
-    if (const auto* stop = std::get_if<std::string>(&last.stop_reason)) {
+  // An agent runs calls only after "tool_use", so a named tool gets that too, unlike in a chat, and so do calls that a
+  // stop string has left whole.
+  std::string stop_members(const Delta& last) const {
+    const auto is_cut = [](const Block& block) { return block.kind == Kind::call && !is_json_object(block.text); };
+    const auto* stop = std::get_if<std::string>(&last.stop_reason);
+    if (stop && (last.calls == 0 || std::ranges::any_of(blocks(), is_cut))) {
       return fmt::format(R"("stop_reason":"stop_sequence","stop_sequence":{})", json_string(*stop));
     }
     const char* reason = last.finish != FinishReason::stop ? "max_tokens" : last.calls > 0 ? "tool_use" : "end_turn";

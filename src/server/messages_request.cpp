@@ -129,10 +129,24 @@ void rewrite_thinking(Json& body) {
   }
 }
 
+// No edit is built, so only the one that keeps everything passes. Claude Code sends it with each request.
+void check_context_edits(const Json& body) {
+  const Json* management = find(body, "context_management", Json::value_t::object);
+  const Json* edits = management ? find(*management, "edits", Json::value_t::array) : nullptr;
+  if (!edits) return;
+  read_each(*edits, "context_management.edits", [](const Json& edit) {
+    const auto type = require<std::string>(edit, "type");
+    const Json* keep = find(edit, "keep");
+    const bool keeps_all = keep && (keep->is_object() ? get<std::string>(*keep, "type") == "all" : *keep == "all");
+    if (!type.starts_with("clear_thinking") || !keeps_all) refuse_type("Edits", type, "context_management");
+  });
+}
+
 ApiRequest read_request(const HttpRequest& request, const ReplyConfig& config) {
   const std::shared_ptr<Json> json = parse_body(request.body);
   Json& body = *json;
   refuse_fields(body, {"container", "mcp_servers", "output_format"});
+  check_context_edits(body);
   rewrite_messages(body);
   rewrite_tools(body);
   rewrite_output_config(body);

@@ -18,8 +18,9 @@ std::string_view own_name(std::string_view param) {
 class ResponsesWriter final : public BlockWriter {
  public:
   ResponsesWriter(std::shared_ptr<HttpReply> http, ReplyOptions options, std::string_view request_id,
-                  std::string_view model, std::string_view settings)
+                  std::string_view model, std::string_view settings, ClientTools tools)
       : BlockWriter(std::move(http), std::move(options)),
+        tools_(std::move(tools)),
         request_id_(request_id),
         opening_(fmt::format(R"({{"id":{},"object":"response","created_at":{},"model":{}{})",
                              json_string("resp_" + request_id_), std::time(nullptr), json_string(model), settings)) {}
@@ -43,6 +44,7 @@ class ResponsesWriter final : public BlockWriter {
   }
 
   void write_piece(size_t index, std::string_view text, std::string_view logprobs) override {
+    if (tool_of(blocks()[index]).custom) return;  // only whole arguments show whether they hold the input or are it
     const Kind kind = blocks()[index].kind;
     if (kind == Kind::text) {
       return event("response.output_text.delta", R"(,"sequence_number":{}{},"delta":{},"logprobs":[{}])", sequence_++,
@@ -54,10 +56,15 @@ class ResponsesWriter final : public BlockWriter {
 
   void write_close(size_t index) override {
     const Block& block = blocks()[index];
-    const std::string text = json_string(block.text);
-    if (block.kind == Kind::call) {
+    const ClientTool tool = tool_of(block);
+    const std::string text = json_string(tool.custom ? custom_input(block.text) : block.text);
+    if (tool.custom) {
+      event("response.custom_tool_call_input.delta", R"(,"sequence_number":{}{},"delta":{})", sequence_++, place_,
+            text);
+      event("response.custom_tool_call_input.done", R"(,"sequence_number":{}{},"input":{})", sequence_++, place_, text);
+    } else if (block.kind == Kind::call) {
       event("response.function_call_arguments.done", R"(,"sequence_number":{}{},"name":{},"arguments":{})", sequence_++,
-            place_, json_string(block.name), text);
+            place_, json_string(tool.name), text);
     } else if (block.kind == Kind::text) {
       event("response.output_text.done", R"(,"sequence_number":{}{},"text":{},"logprobs":[{}])", sequence_++, place_,
             text, block.logprobs);
@@ -111,6 +118,12 @@ class ResponsesWriter final : public BlockWriter {
     event(type, R"(,"sequence_number":{}{},"part":{})", sequence_++, place_, part(block));
   }
 
+  // The model may call what it was not offered.
+  ClientTool tool_of(const Block& block) const {
+    const auto found = block.kind == Kind::call ? tools_.find(block.name) : tools_.end();
+    return found == tools_.end() ? ClientTool{.name = block.name} : found->second;
+  }
+
   static std::string_view end_status(const Block& block) { return block.cut ? "incomplete" : "completed"; }
 
   static std::string part(const Block& block) {
@@ -122,6 +135,7 @@ class ResponsesWriter final : public BlockWriter {
   std::string item_id(size_t index) const {
     const Kind kind = blocks()[index].kind;
     const char* prefix = kind == Kind::text ? "msg" : kind == Kind::call ? "fc" : "rs";
+    if (tool_of(blocks()[index]).custom) prefix = "ctc";
     return json_string(fmt::format("{}_{}_{}", prefix, request_id_, index));
   }
 
@@ -129,8 +143,14 @@ class ResponsesWriter final : public BlockWriter {
     const Block& block = blocks()[index];
     std::string out = fmt::format(R"({{"id":{},"status":"{}",)", item_id(index), status);
     if (block.kind == Kind::call) {
-      append_format(out, R"("type":"function_call","call_id":{},"name":{},"arguments":{}}})",
-                    json_string(block.call_id), json_string(block.name), json_string(block.text));
+      const ClientTool tool = tool_of(block);
+      append_format(out, R"("call_id":{},"name":{},)", json_string(block.call_id), json_string(tool.name));
+      if (!tool.group.empty()) append_format(out, R"("namespace":{},)", json_string(tool.group));
+      if (tool.custom) {
+        append_format(out, R"("type":"custom_tool_call","input":{}}})", json_string(custom_input(block.text)));
+      } else {
+        append_format(out, R"("type":"function_call","arguments":{}}})", json_string(block.text));
+      }
     } else {
       out += block.kind == Kind::text ? R"("type":"message","role":"assistant")" : R"("type":"reasoning","summary":[])";
       append_format(out, R"(,"content":[{}]}})", status == "in_progress" ? "" : part(block));
@@ -147,6 +167,7 @@ class ResponsesWriter final : public BlockWriter {
                        usage);
   }
 
+  ClientTools tools_;
   std::string request_id_;
   std::string opening_;  // of the response object: all that never changes
   std::string place_;    // the members by which an event names the open item
@@ -157,8 +178,9 @@ class ResponsesWriter final : public BlockWriter {
 
 std::shared_ptr<Listener> make_responses_writer(std::shared_ptr<HttpReply> http, ReplyOptions options,
                                                 std::string_view request_id, std::string_view model,
-                                                std::string_view settings) {
-  return std::make_shared<ResponsesWriter>(std::move(http), std::move(options), request_id, model, settings);
+                                                std::string_view settings, ClientTools tools) {
+  return std::make_shared<ResponsesWriter>(std::move(http), std::move(options), request_id, model, settings,
+                                           std::move(tools));
 }
 
 }  // namespace quire

@@ -12,6 +12,8 @@ namespace {
 
 using namespace fields;
 
+constexpr size_t kMaxNamespace = 128;  // each of its members gets a copy of the name
+
 // The fields that a response repeats, with their defaults as JSON.
 constexpr auto kRepeated = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"instructions", "null"},
@@ -72,15 +74,22 @@ void read_reasoning(const Json& item, ChatMessages& chat) {
   refuse_fields(item, {"encrypted_content"});
 }
 
+// Of a call or a tool choice.
+std::string model_name_in(const Json& object) {
+  return ClientTool{require<std::string>(object, "name"), get<std::string>(object, "namespace").value_or("")}
+      .model_name();
+}
+
 void read_item(const Json& item, ChatMessages& chat) {
   const std::string type = get<std::string>(item, "type").value_or("message");
   if (type == "message") return read_message(item, chat);
   if (type == "reasoning") return read_reasoning(item, chat);
-  if (type == "function_call_output")
+  if (type == "function_call_output" || type == "custom_tool_call_output")
     return chat.result(require<std::string>(item, "call_id"), text_of(item, "output"));
-  if (type != "function_call") refuse_type("Items", type, "input");
-  chat.call(require<std::string>(item, "call_id"), require<std::string>(item, "name"),
-            require<std::string>(item, "arguments"));
+  if (type != "function_call" && type != "custom_tool_call") refuse_type("Items", type, "input");
+  chat.call(require<std::string>(item, "call_id"), model_name_in(item),
+            type == "function_call" ? Json(require<std::string>(item, "arguments"))
+                                    : Json{{"input", require<std::string>(item, "input")}});
 }
 
 void rewrite_input(Json& body) {
@@ -106,22 +115,59 @@ bool is_built_in(std::string_view type) {
   return type.starts_with("web_search") || std::ranges::count(kTypes, type) > 0;
 }
 
-void rewrite_tools(Json& body) {
+// Appends the function that the model is shown for `tool`.
+void add_tool(const Json& tool, const std::string& group, Json& functions, ClientTools& tools) {
+  const auto type = require<std::string>(tool, "type");
+  if (type != "function" && type != "custom") refuse_type("Tools", type, "tools");
+  const ClientTool own{require<std::string>(tool, "name"), group, type == "custom"};
+  const auto [entry, added] = tools.emplace(own.model_name(), own);
+  if (!added && (entry->second.group != group || entry->second.custom != own.custom)) {
+    throw RequestError(fmt::format("Two tools would have the name '{}'.", entry->first));
+  }
+  Json shown = chat_tool(tool, "parameters");
+  shown["function"]["name"] = entry->first;
+  if (own.custom) {
+    if (const Json* format = find(tool, "format", Json::value_t::object)) {
+      const auto kind = require<std::string>(*format, "type");
+      if (kind != "text") refuse_type("Tool formats", kind, "tools");
+    }
+    shown["function"]["parameters"] = Json::parse(
+        R"({"type":"object","properties":{"input":{"type":"string","description":"The tool's input, as free text."}},)"
+        R"("required":["input"],"additionalProperties":false})");
+  }
+  functions.push_back(std::move(shown));
+}
+
+// A choice may leave out the namespace of a tool whose name no other has.
+std::string chosen_name(const Json& choice, const ClientTools& tools) {
+  std::string name = model_name_in(choice);
+  const auto has_name = [&](const auto& entry) { return entry.second.name == name; };
+  if (tools.contains(name) || std::ranges::count_if(tools, has_name) != 1) return name;
+  return std::ranges::find_if(tools, has_name)->first;
+}
+
+ClientTools rewrite_tools(Json& body) {
+  ClientTools tools;
   if (const Json* given = find(body, "tools", Json::value_t::array)) {
-    Json tools = Json::array();
+    Json functions = Json::array();
     read_each(*given, "tools", [&](const Json& tool) {
       const auto type = require<std::string>(tool, "type");
       if (is_built_in(type)) return;
-      if (type != "function") refuse_type("Tools", type, "tools");
-      tools.push_back(chat_tool(tool, "parameters"));
+      if (type != "namespace") return add_tool(tool, "", functions, tools);
+      const auto group = require<std::string>(tool, "name");
+      if (group.size() > kMaxNamespace) malformed("name", fmt::format("at most {} bytes long", kMaxNamespace));
+      const Json* members = find(tool, "tools", Json::value_t::array);
+      if (!members) malformed("tools", "given");
+      read_each(*members, "tools", [&](const Json& member) { add_tool(member, group, functions, tools); });
     });
-    body["tools"] = std::move(tools);
+    body["tools"] = std::move(functions);
   }
   if (const Json* choice = find(body, "tool_choice"); choice && choice->is_object()) {
     const auto type = require<std::string>(*choice, "type");
-    if (type != "function") refuse_type("Tool choices", type, "tool_choice");
-    body["tool_choice"] = named_tool_choice(*choice);
+    if (type != "function" && type != "custom") refuse_type("Tool choices", type, "tool_choice");
+    body["tool_choice"] = named_tool_choice(Json{{"name", chosen_name(*choice, tools)}});
   }
+  return tools;
 }
 
 void rewrite_options(Json& body) {
@@ -152,6 +198,14 @@ void send_not_stored(HttpReply& reply, std::string_view id) {
 
 }  // namespace
 
+std::string custom_input(const std::string& arguments) {
+  if (arguments.find('\0') != std::string::npos) return arguments;  // the parser would stop there
+  const auto shallow = [](int depth, Json::parse_event_t, const Json&) { return depth < 2; };  // copies would recurse
+  const Json parsed = Json::parse(arguments, shallow, false);
+  const auto input = parsed.find("input");
+  return input != parsed.end() && input->is_string() ? input->get<std::string>() : arguments;
+}
+
 void Api::responses(const HttpRequest& request, const ReplyPtr& reply) const {
   const std::shared_ptr<Json> json = parse_body(request.body);
   Json& body = *json;
@@ -165,13 +219,13 @@ void Api::responses(const HttpRequest& request, const ReplyPtr& reply) const {
 
   const std::string settings = settings_of(body);
   rewrite_input(body);
-  rewrite_tools(body);
+  ClientTools tools = rewrite_tools(body);
   rewrite_options(body);
   ApiRequest parsed = read_chat_form(request, json, config_.reply);
   parsed.generation.logprobs = parsed.reply.logprobs = read_logprobs(body);
   parsed.generation.id = request_id(request, std::move(parsed.request_id));
-  auto writer =
-      make_responses_writer(reply, std::move(parsed.reply), parsed.generation.id, config_.served_name(), settings);
+  auto writer = make_responses_writer(reply, std::move(parsed.reply), parsed.generation.id, config_.served_name(),
+                                      settings, std::move(tools));
   start(request, std::move(parsed.generation), std::move(writer), reply);
 }
 

@@ -250,3 +250,19 @@ def test_the_budget_ends_a_real_thought(real):
         return [block.type for block in reply.content]
 
     assert (types(4), types(1024)) == (["thinking", "text"], ["thinking"])
+
+
+def test_only_a_context_edit_that_keeps_everything_passes(server):
+    def send(**edit):
+        return server.request("/v1/messages", REQUEST | told("Hi") | {"context_management": {"edits": [edit]}})
+
+    for keep in ("all", {"type": "all"}):
+        assert send(type="clear_thinking_20251015", keep=keep)[0] == 200
+    for kind in ("clear_thinking_20251015", "clear_tool_uses_20250919"):
+        status, body = send(type=kind)
+        assert status == 400 and kind.encode() in body
+
+
+@pytest.mark.parametrize(("stop", "reason"), [("</tool_call>", "tool_use"), ("Oslo", "stop_sequence")])
+def test_a_stop_string_spares_only_whole_calls(client, stop, reason):
+    assert create(client, THOUGHT_AND_CALLS, tools=[TOOL], stop_sequences=[stop]).stop_reason == reason

@@ -21,6 +21,8 @@ from support.told_server import (
 )
 
 TOOL = {"type": "function", "name": "weather", "description": "Today's.", "parameters": SCHEMA}
+PATCH = {"type": "custom", "name": "patch", "description": "Edits a file.", "format": {"type": "text"}}
+GROUP = {"type": "namespace", "name": "sky", "description": "Above us.", "tools": [TOOL]}
 LOGPROBS = ["message.output_text.logprobs"]
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
@@ -140,6 +142,53 @@ def test_a_tool_round_trip_gives_the_prompt_of_the_same_chat(server):
     assert json.loads(seen) == json.loads(chat.choices[0].message.content)
 
 
+def call_of(name, arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"), [({"input": '+ "é"\n'}, '+ "é"\n'), ({"input": [["a"]]}, '{"input": [["a"]]}')]
+)
+def test_custom_and_namespace_tools_make_a_round_trip(server, arguments, text):
+    tools = [PATCH, GROUP]
+    say = call_of("patch", arguments) + call_of("sky__weather", {"city": "Oslo"})
+    reply = create(server, say, tools=tools)
+    Response.model_validate(reply.to_dict())
+    patch, weather = reply.output
+    assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", text)
+    assert (weather.type, weather.namespace, weather.name) == ("function_call", "sky", "weather")
+
+    events = raw_events(server, "/v1/responses", {"input": "Hi", "max_output_tokens": 2000, "tools": tools} | told(say))
+    assert without_ids(events[-1]["response"]) == without_ids(reply.to_dict())
+    _, *deltas, done, _ = [e for e in map(EVENT.validate_python, events) if getattr(e, "output_index", None) == 0]
+    assert {event.type for event in deltas} == {"response.custom_tool_call_input.delta"}
+    assert "".join(event.delta for event in deltas) == done.input == text
+
+    result = {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": "Done"}
+    items = [{"role": "user", "content": "Hi"}, patch, weather, result]
+    seen = json.loads(create(server, input=items, tools=tools).output_text)
+    shown = {tool["function"]["name"]: tool["function"]["parameters"] for tool in seen["tools"]}
+    assert list(shown) == ["patch", "sky__weather"] and shown["patch"]["required"] == ["input"]
+    assert [call["function"] for call in seen["messages"][1]["tool_calls"]] == [
+        {"name": "patch", "arguments": {"input": text}},
+        {"name": "sky__weather", "arguments": {"city": "Oslo"}},
+    ]
+    assert seen["messages"][2]["content"] == "Done"
+
+
+@pytest.mark.parametrize(
+    ("choice", "called", "arguments"),
+    [
+        ({"type": "custom", "name": "patch"}, "patch", {"input": "x"}),
+        ({"type": "function", "name": "weather"}, "sky__weather", {"city": "Oslo"}),
+        ({"type": "function", "name": "sky__weather"}, "sky__weather", {"city": "Oslo"}),
+    ],
+)
+def test_a_choice_names_a_custom_or_namespace_tool(server, choice, called, arguments):
+    reply = create(server, call_of(called, arguments).strip(), tools=[PATCH, GROUP], tool_choice=choice)
+    assert [item.name for item in reply.output] == [called.removeprefix("sky__")]
+
+
 def test_tool_choice_and_parallel_calls_act(server):
     def calls(say, **fields):
         return [
@@ -202,7 +251,10 @@ def test_truncation_makes_a_long_input_fit(server):
         ({"max_output_tokens": 0}, 400, "max_output_tokens", "got 0"),
         ({"temperature": -1}, 400, "temperature", "temperature"),
         ({"reasoning": {"effort": "some"}}, 400, "reasoning.effort", "one of"),
-        ({"tools": [{"type": "custom", "name": "f"}]}, 400, "tools", "custom"),
+        ({"tools": [{"type": "tool_search"}]}, 400, "tools", "tool_search"),
+        ({"tools": [PATCH | {"format": {"type": "grammar"}}]}, 400, "tools", "grammar"),
+        ({"tools": [GROUP | {"tools": [GROUP]}]}, 400, "tools", "namespace"),
+        ({"tools": [GROUP, TOOL | {"name": "sky__weather"}]}, 400, "tools", "Two tools"),
         ({"tool_choice": {"type": "web_search"}}, 400, "tool_choice", "web_search"),
         ({"n": 2}, 400, "n", "must be 1"),
         ({"prompt": {"id": "a"}}, 400, "prompt", "not supported"),
