@@ -38,6 +38,17 @@ void check_copies(size_t tokens, int prompt_logprobs) {
   }
 }
 
+// Later dead ends show only on the device, which reports them as it does a NaN.
+void check_first_token(const Request& choice, int vocab_size) {
+  const auto& allowed = choice.sampling.rules.allowed;
+  if (allowed.empty()) return;
+  std::vector<uint32_t> mask(mask_words(vocab_size));
+  const auto fits = [&](Token token) { return (mask[token / 32] >> (token % 32) & 1) != 0; };
+  if (choice.grammar->fill(mask) && std::ranges::none_of(allowed, fits)) {
+    throw RequestError("None of allowed_token_ids can start an output that fits the constraint.", "allowed_token_ids");
+  }
+}
+
 }  // namespace
 
 void check_frontend_config(const FrontendConfig& config) {
@@ -151,6 +162,7 @@ void RequestBuilder::compile_grammar(BuiltRequests& built) const {
   for (size_t i = 0; i < built.choices.size(); ++i) {
     built.choices[i].grammar = std::make_shared<GrammarMatcher>(grammar, pending.options[i / n]);
   }
+  check_first_token(built.choices.front(), capacity_.vocab_size);
   built.grammar.reset();
 }
 

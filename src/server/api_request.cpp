@@ -145,7 +145,8 @@ std::optional<Truncation> read_truncation(const Json& body) {
 
 void read_completion(const Json& body, GenerationRequest& request) {
   request.prompts = read_prompts(body);
-  request.logprobs = get<int>(body, "logprobs");
+  const Json* logprobs = find(body, "logprobs");  // a chat's boolean counts as 0 or 1, as in vLLM
+  request.logprobs = logprobs && logprobs->is_boolean() ? int{logprobs->get<bool>()} : get<int>(body, "logprobs");
   request.max_tokens = request.max_tokens.value_or(kDefaultCompletionTokens);
   request.echo = get<bool>(body, "echo").value_or(false);
 }

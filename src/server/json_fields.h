@@ -62,9 +62,20 @@ std::vector<T> convert_list(const Json& value, std::string_view name) {
   return items;
 }
 
+// vLLM also takes a number or a boolean in quotes, and 0 or 1 for a boolean. These give what such a value stands for,
+// and null for any other.
+Json loose_number(const Json& value);
+Json loose_boolean(const Json& value);
+
 template <class T>
 std::optional<T> get(const Json& object, std::string_view name) {
   const Json* value = find(object, name);
+  if constexpr (std::is_arithmetic_v<T>) {
+    if (value) {
+      const Json meant = std::is_same_v<T, bool> ? loose_boolean(*value) : loose_number(*value);
+      if (!meant.is_null()) return convert<T>(meant, name);
+    }
+  }
   return value ? std::optional(convert<T>(*value, name)) : std::nullopt;
 }
 

@@ -180,3 +180,15 @@ def test_the_priority_header_outranks_the_field(switched):
         assert f"priority={priority}," in next(line for line in switched.log().splitlines() if f'"{name}"' in line)
     status, body = switched.request("/v1/completions", {"prompt": FOX}, {"X-Vllm-Priority": str(2**31)})
     assert (status, json.loads(body)["error"]["param"]) == (400, "priority")
+
+
+def test_loosely_typed_values_mean_what_they_do_in_vllm(server):
+    reply = server.complete(FOX, max_tokens="2", temperature="0.0", echo="False", return_token_ids=1, logprobs=True)
+    choice = reply.choices[0]
+    assert len(choice.token_ids) == len(choice.logprobs.tokens) == 2 and FOX.startswith(choice.text)
+    assert server.chat("Hi", max_tokens=1, logprobs=1).choices[0].logprobs.content
+
+
+def test_allowed_tokens_that_fit_a_constraint_pass(server, tokenizer):
+    ids = tokenizer.encode("x").ids
+    assert server.complete("x", guided_regex="x+", allowed_token_ids=[500, *ids], max_tokens=2).choices[0].text == "xx"

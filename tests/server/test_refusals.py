@@ -48,6 +48,7 @@ OUT_OF_RANGE = [
     {"structured_outputs": {"regex": "a", "choice": ["a"]}},
     {"guided_regex": "a", "response_format": {"type": "json_object"}},
     {"top_k": -2},
+    {"allowed_token_ids": [500], "guided_choice": ["x"]},
     {"n": 2, "temperature": 0},
     {"stream_options": {"include_usage": True}, "stream": False},
 ]
@@ -62,7 +63,8 @@ WRONG_TYPE = [
     {"bad_words": "a"},
     {"truncation_side": "middle"},
     {"priority": 2**31},
-    {"temperature": "hot"},
+    *({"temperature": value} for value in ("hot", "", "1 1", "1e999", "[1]")),
+    {"stream": 2},
     {"seed": 2**63},
     {"stream": "maybe"},
     {"stream_options": True},
