@@ -117,7 +117,7 @@ def fault(schema: Schema, text: str) -> str | None:
 
 
 def check(cases: list[Case]) -> bool:
-    """Prints the counts and each exception to them. A refusal that names what cannot be enforced is not a failure."""
+    """Prints the counts and each exception to them. Any exception is a failure, as are too few finished replies."""
     accepted = [case for case in cases if case["status"] == 200]
     finished = [case for case in accepted if case["finished"]]
     invalid = {case["name"]: found for case in finished if (found := fault(case["schema"], case["text"]))}
@@ -140,8 +140,7 @@ def check(cases: list[Case]) -> bool:
     ):
         for name, detail in found.items():
             print(f"{title}: {name}: {detail}")
-    explained = all(re.search("be enforced|not supported", error) for error in refused.values())
-    return explained and not wrong and not invalid and len(finished) >= MIN_FINISHED * len(accepted) > 0
+    return not refused and not wrong and not invalid and len(finished) >= MIN_FINISHED * len(accepted) > 0
 
 
 def main() -> None:

@@ -73,7 +73,6 @@ bool Output::due() const {
 void Output::add_token(const TokenEvent& event) {
   ++tokens_;
   delta_.tokens.push_back(event.token);
-  watch_grammar_start(event.token);
   if (event.logprobs) delta_.scores.push_back(score(rules_->tokenizer, event.token, *event.logprobs, characters_));
 
   const bool stop_token = event.finish == FinishReason::stop;
@@ -94,12 +93,6 @@ void Output::add_token(const TokenEvent& event) {
   parse(std::move(passed));
 }
 
-void Output::watch_grammar_start(Token token) {
-  if (recent_ == rules_->grammar_start) return;
-  if (recent_.size() == rules_->grammar_start.size()) recent_.erase(recent_.begin());
-  recent_.push_back(token);
-}
-
 std::string Output::text_of(Token token) {
   if (rules_->skip_special_tokens && std::ranges::count(rules_->markers, token) > 0) {
     return detokenizer_.flush().append(rules_->tokenizer.bytes(token));
@@ -116,11 +109,6 @@ void Output::parse(std::string text) {
   const bool was_reasoning = parser_->in_reasoning();
   for (ParsedDelta& piece : parser_->feed(text)) add_piece(std::move(piece));
   if (was_reasoning && parser_->in_reasoning()) ++reasoning_tokens_;
-  // The parser reads text and the grammar reads tokens, and a marker's text can be cut into tokens in many ways.
-  if (was_reasoning && !parser_->in_reasoning() && recent_ != rules_->grammar_start) {
-    fail("The model ended its reasoning with other tokens than those of {}, so the constraint could not start.",
-         rules_->format->reasoning_end());
-  }
   if (!finished()) return;
   for (ParsedDelta& piece : parser_->finish()) add_piece(std::move(piece));
 }

@@ -25,8 +25,7 @@ struct OutputRules {
   bool skip_special_tokens;
   bool include_reasoning;
   std::optional<OutputFormat> format;
-  std::vector<Token> markers;        // special tokens that the parser must see
-  std::vector<Token> grammar_start;  // if a grammar waits for the thought: the tokens that it waits for
+  std::vector<Token> markers;  // special tokens that the parser must see
   bool named_tool = false;
   int min_tokens = 0;        // a stop string that ends within so many tokens is not one
   bool prompt_only = false;  // the one token that the engine draws is dropped
@@ -40,8 +39,7 @@ class Output {
   // `rules` must outlive the output.
   Output(const OutputRules& rules, std::span<const Token> prompt);
 
-  // Takes a step's events, up to the output's end or an error. A stop string may end it before the engine knows. Throws
-  // Error if the thought ends and its grammar has not started.
+  // Takes a step's events, up to the output's end or an error. A stop string may end it before the engine knows.
   void add(std::span<const TokenEvent> events);
 
   // What has been added since the last call.
@@ -56,7 +54,6 @@ class Output {
 
  private:
   void add_token(const TokenEvent& event);
-  void watch_grammar_start(Token token);
   std::string text_of(Token token);
   void parse(std::string text);
   void add_piece(ParsedDelta piece);
@@ -67,7 +64,6 @@ class Output {
   std::optional<OutputParser> parser_;
   Delta delta_;
   int64_t characters_ = 0;
-  std::vector<Token> recent_;  // the last tokens, until they are `grammar_start`
   int tokens_ = 0;
   int reasoning_tokens_ = 0;
   FinishReason finish_ = FinishReason::none;

@@ -83,6 +83,7 @@ BuiltRequests RequestBuilder::build(const GenerationRequest& request, uint64_t d
   const int thinking = request.thinking_token_budget.value_or(-1);
   require(thinking >= -1, "thinking_token_budget", "-1 (no limit) or at least 0", thinking);
 
+  const bool skip_special_tokens = request.output.skip_special_tokens.value_or(config_.sampling.skip_special_tokens);
   BuiltRequests built;
   const std::optional<GrammarSpec> grammar = own_grammar(request);
   AnswerPlan plan{.grammar = grammar};
@@ -108,15 +109,14 @@ BuiltRequests RequestBuilder::build(const GenerationRequest& request, uint64_t d
 
     // A plain completion is not parsed, so there the grammar waits only for a thought that the prompt has opened.
     const ReasoningState state = reasoning ? reasoning->reasoning_state() : ReasoningState::closed;
-    // Nor is a thought offered whose end is no token of its own: the grammar would too easily miss it.
-    const bool may_think = state == ReasoningState::open || (state == ReasoningState::optional && conversation &&
-                                                             tokenizer_.find(reasoning->reasoning_end()));
+    const bool may_think = state == ReasoningState::open || (state == ReasoningState::optional && conversation);
     const bool waits = may_think && (plan.grammar_holds_calls || !config_.structured_outputs.enable_in_reasoning);
     if (plan.grammar) {
       MatcherOptions& options = matchers.emplace_back(MatcherOptions{.stop_tokens = request.output.stop_token_ids});
       if (reasoning && waits) {
-        options.start_after = marker_tokens(reasoning->reasoning_end());
-        if (state == ReasoningState::optional) options.optional_opener = marker_tokens(reasoning->reasoning_start());
+        options.start_after = reasoning->reasoning_end();
+        if (state == ReasoningState::optional) options.optional_opener = reasoning->reasoning_start();
+        options.skip_special_tokens = skip_special_tokens;
       }
     }
     if (thinking >= 0) {
@@ -141,10 +141,9 @@ BuiltRequests RequestBuilder::build(const GenerationRequest& request, uint64_t d
 
   auto rules = std::make_shared<OutputRules>(tokenizer_, request.output, std::move(plan.format));
   if (plan.grammar) {
-    rules->grammar_start = matchers.front().start_after;
     built.grammar = {std::move(*plan.grammar), std::move(matchers), plan.grammar_holds_calls ? grammar : std::nullopt};
   }
-  rules->skip_special_tokens = request.output.skip_special_tokens.value_or(config_.sampling.skip_special_tokens);
+  rules->skip_special_tokens = skip_special_tokens;
   rules->named_tool = plan.named_tool;
   rules->min_tokens = request.min_tokens;
   rules->prompt_only = request.max_tokens == 0;
@@ -159,8 +158,11 @@ void RequestBuilder::compile_grammar(BuiltRequests& built) const {
   if (pending.replaced) compiler_.compile(*pending.replaced);
   const std::shared_ptr<const Grammar> grammar = compiler_.compile(pending.spec);
   const size_t n = built.choices.size() / built.prompts.size();
+  const auto allowance = std::make_shared<MaskAllowance>(built.choices.size());
   for (size_t i = 0; i < built.choices.size(); ++i) {
-    built.choices[i].grammar = std::make_shared<GrammarMatcher>(grammar, pending.options[i / n]);
+    MatcherOptions options = pending.options[i / n];
+    options.allowance = allowance;
+    built.choices[i].grammar = std::make_shared<GrammarMatcher>(grammar, std::move(options));
   }
   check_first_token(built.choices.front(), capacity_.vocab_size);
   built.grammar.reset();

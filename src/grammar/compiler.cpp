@@ -20,6 +20,8 @@ constexpr grammar::Budget kCompileBudget{.seconds = 10, .bytes = 512 << 20};
 // A grammar whose tables take more than this gets them lazily, at the cost of some slow steps.
 constexpr grammar::Budget kEagerBudget{.seconds = 2, .bytes = 256 << 20};
 
+constexpr double kFirstMaskSeconds = 3;
+
 std::string_view name_of(GrammarSpec::Kind kind) {
   constexpr std::string_view kNames[] = {"JSON schema", "JSON format", "regex", "choice", "grammar", "structural tag"};
   return kNames[static_cast<size_t>(kind)];
@@ -53,19 +55,21 @@ struct GrammarCompiler::State {
   Outcome build(const GrammarSpec& spec) {
     try {
       std::call_once(indexed,
-                     [&] { vocabulary = std::make_unique<grammar::Vocabulary>(tokenizer, vocab_size, stop_tokens); });
+                     [&] { vocabulary = std::make_shared<grammar::Vocabulary>(tokenizer, vocab_size, stop_tokens); });
       grammar::Source source;
       std::shared_ptr<const Grammar> made;
-      const auto make = [&](bool lazy) { made = std::make_shared<const Grammar>(*vocabulary, source, lazy); };
+      const auto make = [&](bool lazy) { made = std::make_shared<const Grammar>(vocabulary, source, lazy); };
       grammar::Budget whole = kCompileBudget, eager = kEagerBudget;
       if (!grammar::run_within(whole, [&] { source = grammar::translate(spec); }) ||
           (!grammar::run_within(eager, [&] { make(false); }) && !grammar::run_within(whole, [&] { make(true); }))) {
         fail("it is too complex to compile in {} seconds and {} MiB", kCompileBudget.seconds,
              kCompileBudget.bytes >> 20);
       }
-      // A grammar that cannot even begin is refused here, where it holds up no other request.
+      // A grammar that cannot even begin is refused here, where it holds up no other request. One that can has the
+      // tables for its first mask made here.
       std::vector<uint32_t> bits(mask_words(vocab_size));
-      QUIRE_CHECK(GrammarMatcher(made).fill(bits));
+      QUIRE_CHECK(
+          GrammarMatcher(made, {.allowance = std::make_shared<MaskAllowance>(1, kFirstMaskSeconds)}).fill(bits));
       return {.grammar = std::move(made)};
     } catch (const std::exception& error) {
       return {.error = fmt::format("The {} was refused: {:.1000}", name_of(spec.kind), error.what())};
@@ -95,7 +99,7 @@ struct GrammarCompiler::State {
   size_t max_bytes;
 
   std::once_flag indexed;
-  std::unique_ptr<const grammar::Vocabulary> vocabulary;
+  std::shared_ptr<const grammar::Vocabulary> vocabulary;
 
   std::mutex mutex;  // for all below
   std::map<std::string, Entry> entries;

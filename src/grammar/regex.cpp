@@ -58,11 +58,27 @@ Regex any_text() { return repeat(character(complement({})), 0, kUnbounded); }
 
 class Parser {
  public:
-  explicit Parser(std::string_view text) : text_(text) {}
-
-  Regex whole() {
+  explicit Parser(std::string_view text) : text_(text) {
     if (text_.size() > kMaxBytes) error("it is longer than 256 KiB");
     if (text::valid_length(text_) != text_.size()) error("it is not UTF-8");
+  }
+
+  // Takes those at the start, and leaves the rest to `whole`.
+  std::vector<Condition> lookaheads() {
+    std::vector<Condition> out;
+    if (has_lookahead(text_)) takes("^");
+    while (takes("(?=") || takes("(?!")) {
+      unwanted_ = text_[at_ - 1] == '!';
+      out.push_back({choice(1), !unwanted_});
+      if (!takes(")")) error("unclosed '('");
+      check_anchors(out.back().regex, true, true);
+    }
+    unwanted_ = false;
+    after_lookahead_ = !out.empty();
+    return out;
+  }
+
+  Regex whole() {
     Regex out = choice(0);
     if (at_ < text_.size()) error("unmatched ')'");
     check_anchors(out, true, true);
@@ -114,6 +130,7 @@ class Parser {
       while (at_ < text_.size() && !sees("|") && !sees(")")) parts.push_back(repeated(atom(depth)));
       options.push_back(group(Kind::sequence, std::move(parts)));
     } while (takes("|"));
+    if (depth == 0 && after_lookahead_ && options.size() > 1) error("a lookahead in one alternative is not supported");
     return group(Kind::choice, std::move(options));
   }
 
@@ -154,7 +171,8 @@ class Parser {
       if (found.empty()) error("a character class is empty");
       return character(std::move(found));
     }
-    if (sees("?=") || sees("?!") || sees("?<=") || sees("?<!")) error("lookahead and lookbehind are not supported");
+    if (sees("?=") || sees("?!")) error("a lookahead is not supported, except at the start");
+    if (sees("?<=") || sees("?<!")) error("lookbehind is not supported");
     if (takes("?<") || takes("?P<")) {
       while (!takes(">")) next();
     } else if (!takes("?:") && sees("?")) {
@@ -200,8 +218,8 @@ class Parser {
     if (takes("\\D")) return complement(digit);
     if (takes("\\w")) return word;
     if (takes("\\W")) return complement(word);
-    if (takes("\\s")) return negated ? doubtful : space;
-    if (takes("\\S")) return complement(negated ? space : doubtful);
+    if (takes("\\s")) return negated != unwanted_ ? doubtful : space;
+    if (takes("\\S")) return complement(negated != unwanted_ ? space : doubtful);
     const char32_t found = takes("\\") ? escaped() : next();
     return {{found, found}};
   }
@@ -225,6 +243,8 @@ class Parser {
 
   std::string_view text_;
   size_t at_ = 0;
+  bool unwanted_ = false;  // inside a negative lookahead
+  bool after_lookahead_ = false;
 };
 
 std::optional<Regex> fit_sequence(std::vector<Regex> parts, int64_t missing, int64_t spare) {
@@ -303,6 +323,22 @@ std::string one_of(const Characters& characters, bool in_json) {
   }
   if (!names.empty()) return fmt::format(R"(({}{}"\\" [{}]))", out, out.empty() ? "" : " | ", names);
   return out.empty() ? literal(fmt::format("\\u{:04x}", static_cast<uint32_t>(whole.at(0).first))) : out;
+}
+
+bool has_lookahead(std::string_view expression) {
+  if (expression.starts_with('^')) expression.remove_prefix(1);
+  return expression.starts_with("(?=") || expression.starts_with("(?!");
+}
+
+std::vector<Condition> conditions_of(std::string_view expression, bool search) {
+  Parser parser(expression);
+  std::vector<Condition> out = parser.lookaheads();
+  std::vector<Regex> parts;
+  if (search && out.empty()) parts.push_back(any_text());
+  parts.push_back(parser.whole());
+  if (!search) parts.push_back({.kind = Kind::end});
+  out.push_back({group(Kind::sequence, std::move(parts))});
+  return out;
 }
 
 Regex Regex::parse(std::string_view expression) { return Parser(expression).whole(); }

@@ -42,4 +42,16 @@ struct Regex {
   int64_t min_length = 0, max_length = 0;  // in code points
 };
 
+// That a text begins, or does not begin, with a match of an expression.
+struct Condition {
+  Regex regex;
+  bool wanted = true;
+};
+
+// Whether an expression starts with a lookahead, perhaps after '^'. Only `conditions_of` takes one that does.
+bool has_lookahead(std::string_view expression);
+
+// What a text must meet to match as a whole or, if `search`, to hold a match. Throws RequestError.
+std::vector<Condition> conditions_of(std::string_view expression, bool search);
+
 }  // namespace quire::grammar

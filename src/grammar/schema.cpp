@@ -1,15 +1,10 @@
 #include "grammar/schema.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <charconv>
-#include <cmath>
-#include <functional>
 
-#include "grammar/numbers.h"
 #include "grammar/rules.h"
-#include "text/utf8.h"
 
 namespace quire::grammar {
 namespace {
@@ -17,62 +12,8 @@ namespace {
 constexpr size_t kMaxSteps = 5'000'000;
 constexpr size_t kMaxCases = 4096;
 constexpr int kMaxDepth = 256;
-constexpr int kAllTypes = 127;
-
-constexpr std::pair<std::string_view, int> kTypeNames[] = {
-    {"null", kNull},     {"boolean", kBoolean}, {"integer", kInteger}, {"number", kInteger | kFraction},
-    {"string", kString}, {"array", kArray},     {"object", kObject}};
-
-// Keywords by the form of their value.
-constexpr std::string_view kOneSchema =
-    " items additionalProperties unevaluatedProperties unevaluatedItems propertyNames contains not if then else ";
-constexpr std::string_view kSchemaList = " allOf anyOf oneOf prefixItems ";
-constexpr std::string_view kSchemaMap = " properties patternProperties dependentSchemas ";
-constexpr std::string_view kCounts =
-    " minLength maxLength minItems maxItems minProperties maxProperties minContains maxContains ";
-constexpr std::string_view kNumbers = " minimum maximum exclusiveMinimum exclusiveMaximum multipleOf ";
-constexpr std::string_view kOthers = " pattern required uniqueItems dependentRequired dependencies ";
-
-bool among(std::string_view words, const std::string& key) {
-  return key.find(' ') == std::string::npos && words.find(" " + key + " ") != std::string_view::npos;
-}
-
-bool constrains(const std::string& key) {
-  return std::ranges::any_of(std::array{kOneSchema, kSchemaList, kSchemaMap, kCounts, kNumbers, kOthers},
-                             [&](std::string_view words) { return among(words, key); });
-}
-
-int named_types(const Json& type) {
-  int types = 0;
-  for (const Json& name : type) {  // a string iterates as itself
-    const auto* found = std::ranges::find_if(
-        kTypeNames, [&](const auto& known) { return name.is_string() && name.get<std::string>() == known.first; });
-    if (found == std::end(kTypeNames)) return 0;
-    types |= found->second;
-  }
-  return type.is_object() ? 0 : types;
-}
-
-int type_of(const Json& value) {
-  if (value.is_number()) return std::floor(value.get<double>()) == value.get<double>() ? kInteger : kFraction;
-  if (value.is_structured()) return value.is_array() ? kArray : kObject;
-  return value.is_string() ? kString : value.is_null() ? kNull : kBoolean;
-}
 
 bool is_names(const Json& value) { return value.is_array() && std::ranges::all_of(value, &Json::is_string); }
-
-bool holds(const Json& list, const Json& value) {
-  return std::ranges::any_of(list, [&](const Json& each) { return same(each, value); });
-}
-
-std::optional<AllOf> first_list(const Case& parts) {
-  if (const AllOf constants = keyword(parts, "const"); !constants.empty()) return AllOf{constants[0]};
-  const AllOf lists = keyword(parts, "enum");
-  if (lists.empty()) return {};
-  AllOf values;
-  for (const Json& value : *lists[0]) values.push_back(&value);
-  return values;
-}
 
 // Kept schemas refer to others by address, where a copy would lose what is known of them. No client's JSON is binary.
 Json link(const Json& schema) { return Json::binary({}, std::bit_cast<uintptr_t>(&schema)); }
@@ -96,42 +37,6 @@ Json lacking(const std::string& name) { return typed("object", "properties", obj
 
 }  // namespace
 
-const Json* member(const Json& object, const std::string& key) {
-  const auto found = object.find(key);
-  return found == object.end() ? nullptr : &*found;
-}
-
-AllOf keyword(const AllOf& schemas, const std::string& key) {
-  AllOf values;
-  for (const Json* schema : schemas) {
-    if (const Json* value = member(*schema, key)) values.push_back(value);
-  }
-  return values;
-}
-
-int types_of(const Case& parts) {
-  int types = kAllTypes;
-  for (const Json* type : keyword(parts, "type")) types &= named_types(*type);
-  return types;
-}
-
-std::pair<int64_t, int64_t> count_range(const Case& parts, const std::string& noun) {
-  double least = 0, most = kUnbounded;
-  for (const Json* count : keyword(parts, "min" + noun)) least = std::max(least, count->get<double>());
-  for (const Json* count : keyword(parts, "max" + noun)) most = std::min(most, count->get<double>());
-  return {static_cast<int64_t>(std::min<double>(least, kUnbounded)), static_cast<int64_t>(most)};
-}
-
-bool same(const Json& a, const Json& b) {
-  if (!a.is_structured() || a.type() != b.type()) return a == b;
-  if (a.is_array()) return std::ranges::equal(a, b, same);
-  for (const auto& [key, value] : a.items()) {
-    const Json* other = member(b, key);
-    if (other == nullptr || !same(value, *other)) return false;
-  }
-  return a.size() == b.size();
-}
-
 Schema::Schema(const Json& root) : root_(root) {
   std::set<const Json*> seen;
   for (AllOf pending{&root}; !pending.empty();) {
@@ -150,16 +55,13 @@ void Schema::check(const Json& schema, const std::string& path, AllOf& pending) 
   spend(1 + path.size() / 64);
   if (schema.is_boolean()) return;
   if (!schema.is_object()) refuse("{:?} must be a schema (an object or a boolean), not {}", path, schema.type_name());
-  int own = 0, hiding = 0;
+  subschemas.push_back(&schema);
   for (const auto& entry : schema.items()) {
     const std::string& key = entry.key();
     const Json& value = entry.value();
     const auto expect = [&](bool met, std::string_view form) {
       if (!met) refuse("'{}' at {:?} must be {}", key, path, form);
     };
-    const bool hides = among(" $ref allOf anyOf oneOf enum const ", key);
-    hiding += hides ? 1 : 0;
-    own += !hides && constrains(key) ? 1 : 0;
     if (key == "type" && named_types(value) == 0) refuse("unknown type {:.100} at {:?}", value.dump(), path);
     if (among(" $dynamicRef $recursiveRef ", key)) refuse("'{}' is not supported", key);
     if (among(" $ref pattern format ", key)) expect(value.is_string(), "a string");
@@ -180,7 +82,6 @@ void Schema::check(const Json& schema, const std::string& path, AllOf& pending) 
       if (!dependent || !is_names(inner)) check(inner, fmt::format("{}/{}/{:.64}", path, key, name), pending);
     }
   }
-  has_hidden_keywords = has_hidden_keywords || (hiding > 0 && hiding + own > 1);
 }
 
 const Json& Schema::resolve(const std::string& reference) const {
@@ -414,108 +315,6 @@ const Json* Schema::negation(const Json& linked) {
     }
   }
   return known = keep(object("anyOf", std::move(ways)));
-}
-
-bool Schema::matches(const std::string& pattern, const std::string& text) {
-  spend(10);
-  auto found = patterns_.find(pattern);
-  if (found == patterns_.end()) found = patterns_.emplace(pattern, text::Pattern::regex(pattern)).first;
-  return found->second.occurs_in(text);
-}
-
-AllOf Schema::of_property(const Case& parts, const std::string& name) {
-  AllOf out;
-  for (const Json* part : parts) {
-    const size_t before = out.size();
-    if (const Json* properties = member(*part, "properties")) {
-      spend(1 + properties->size() / 64);
-      if (const Json* own = member(*properties, name)) out.push_back(own);
-    }
-    if (const Json* patterns = member(*part, "patternProperties")) {
-      for (const auto& [pattern, inner] : patterns->items()) {
-        if (matches(pattern, name)) out.push_back(&inner);
-      }
-    }
-    const Json* others = member(*part, "additionalProperties");
-    if (out.size() == before && others != nullptr) out.push_back(others);
-  }
-  return out;
-}
-
-AllOf Schema::of_item(const Case& parts, size_t index) {
-  AllOf out;
-  for (const Json* part : parts) {
-    const Json* prefix = member(*part, "prefixItems");
-    const Json* rest = member(*part, part->contains("items") ? "items" : "unevaluatedItems");
-    if (prefix != nullptr && index < prefix->size()) {
-      out.push_back(&(*prefix)[index]);
-    } else if (rest != nullptr) {
-      out.push_back(rest);
-    }
-  }
-  return out;
-}
-
-std::optional<AllOf> Schema::listed_values(const Case& parts) {
-  std::optional<AllOf> values = first_list(parts);
-  if (values) std::erase_if(*values, [&](const Json* value) { return !case_allows(parts, *value, true); });
-  return values;
-}
-
-bool Schema::allows(const AllOf& schemas, const Json& value) {
-  return std::ranges::any_of(cases(schemas), [&](const Case& parts) { return case_allows(parts, value, false); });
-}
-
-// `listed` says that the value comes from the case's first list.
-bool Schema::case_allows(const Case& parts, const Json& value, bool listed) {
-  spend(1 + parts.size());
-  const auto all = [&](const char* key, auto test) {
-    return std::ranges::all_of(keyword(parts, key), [&](const Json* operand) { return test(*operand); });
-  };
-  const auto within = [&](const char* noun, int64_t count) {
-    const auto [least, most] = count_range(parts, noun);
-    return least <= count && count <= most;
-  };
-  const auto in = [&](const Json& list) { return spend(list.size() / 8), holds(list, value); };
-  listed = listed && keyword(parts, "const").empty();
-  if ((types_of(parts) & type_of(value)) == 0 || !all("const", [&](const Json& x) { return same(x, value); }) ||
-      !all("enum", [&](const Json& list) { return std::exchange(listed, false) || in(list); }) ||
-      !all(kExcluded, std::not_fn(in))) {
-    return false;
-  }
-  if (value.is_number()) {
-    const Decimal number = Decimal::parse(value.dump());
-    return all("minimum", [&](const Json& x) { return value >= x; }) &&
-           all("maximum", [&](const Json& x) { return value <= x; }) &&
-           all("exclusiveMinimum", [&](const Json& x) { return value > x; }) &&
-           all("exclusiveMaximum", [&](const Json& x) { return value < x; }) &&
-           all("multipleOf", [&](const Json& x) { return number.is_multiple_of(Decimal::parse(x.dump())); });
-  }
-  if (value.is_string()) {
-    const auto& string = value.get_ref<const std::string&>();
-    return within("Length", std::ranges::count_if(string, std::not_fn(text::is_continuation))) &&
-           all("pattern", [&](const Json& x) { return matches(x, string); });
-  }
-  if (value.is_array()) {
-    const bool repeats_allowed = all("uniqueItems", [](const Json& x) { return x == false; });
-    for (size_t i = 0; i < value.size(); ++i) {
-      if (!allows(of_item(parts, i), value[i])) return false;
-      for (size_t j = 0; j < i && !repeats_allowed; ++j) {
-        if (spend(1), same(value[i], value[j])) return false;
-      }
-    }
-    return within("Items", std::ssize(value)) && all("contains", [&](const Json& x) {
-             const auto count = std::ranges::count_if(value, [&](const Json& item) { return allows({&x}, item); });
-             return within("Contains", count) && (count > 0 || !keyword(parts, "minContains").empty());
-           });
-  }
-  if (!value.is_object()) return true;
-  for (const auto& [name, inner] : value.items()) {
-    if (!allows(of_property(parts, name), inner) || !allows(keyword(parts, "propertyNames"), name)) return false;
-  }
-  return within("Properties", std::ssize(value)) && all("required", [&](const Json& names) {
-           return std::ranges::all_of(names, [&](const Json& name) { return value.contains(name.get<std::string>()); });
-         });
 }
 
 }  // namespace quire::grammar

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <nlohmann/json.hpp>
-
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -10,34 +8,10 @@
 #include <string>
 #include <vector>
 
+#include "grammar/keywords.h"
 #include "text/pattern.h"
 
 namespace quire::grammar {
-
-using Json = nlohmann::ordered_json;
-
-// Schemas that must all hold.
-using AllOf = std::vector<const Json*>;
-
-// A way to satisfy a schema: schemas whose own keywords must all hold. What they say with $ref, allOf, anyOf, oneOf,
-// not, if and the dependent keywords has been worked in.
-using Case = AllOf;
-
-// Bits of a set of types. A number is kInteger or kFraction.
-enum Type : uint8_t { kNull = 1, kBoolean = 2, kInteger = 4, kFraction = 8, kString = 16, kArray = 32, kObject = 64 };
-
-// A keyword of our own, for values that are ruled out. A client's schema cannot hold it, since it is not UTF-8.
-inline constexpr const char* kExcluded = "\xFF";
-
-const Json* member(const Json& object, const std::string& key);
-std::vector<const Json*> keyword(const AllOf& schemas, const std::string& key);
-int types_of(const Case& parts);
-
-// The strictest of a pair of counting keywords, such as minItems and maxItems.
-std::pair<int64_t, int64_t> count_range(const Case& parts, const std::string& noun);
-
-// Whether JSON Schema takes them for the same: 1 and 1.0, or objects in different orders.
-bool same(const Json& a, const Json& b);
 
 // The logic of one JSON Schema document. It may leave out values that the schema allows, but never adds one.
 class Schema {
@@ -60,8 +34,8 @@ class Schema {
   // Keywords whose negation was left out, to explain a schema that ends up allowing nothing.
   std::set<std::string> left_out;
 
-  // Whether a keyword stands beside $ref, anyOf or the like, where xgrammar's own converter would not see it.
-  bool has_hidden_keywords = false;
+  // Each object in the document that is used as a schema.
+  AllOf subschemas;
 
  private:
   void check(const Json& schema, const std::string& path, std::vector<const Json*>& pending);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "grammar/automaton.h"
 #include "grammar/numbers.h"
 #include "grammar/regex.h"
 #include "grammar/rules.h"
@@ -41,13 +42,13 @@ int implied_types(const Case& parts) {
 
 class Converter {
  public:
-  Converter(const Json& root, const std::optional<std::string>& whitespace, int64_t max_whitespace)
-      : root_(root), schema_(root), strings_(rules_), space_(rules_.add()) {
+  Converter(const Json& root, const std::optional<std::string>& whitespace, int64_t max_whitespace, bool outlined)
+      : root_(root), schema_(root), strings_(rules_), space_(rules_.add()), outlined_(outlined) {
     whitespace ? add_whitespace(*whitespace, max_whitespace) : add_default_whitespace(max_whitespace);
   }
 
   std::string ebnf() {
-    const int root = value({&root_});
+    const int root = outline_.root = value({&root_});
     while (!pending_.empty()) {
       const auto [rule, schemas] = std::move(pending_.back());
       pending_.pop_back();
@@ -57,6 +58,12 @@ class Converter {
     if (!out.empty()) return out;
     if (schema_.left_out.empty()) refuse("no value satisfies it");
     refuse("'{}' cannot be enforced under not, oneOf or if", fmt::join(schema_.left_out, "', '"));
+  }
+
+  Outline take_outline() {
+    const bool needed =
+        std::ranges::any_of(outline_.values, [](const auto& each) { return each.second.unique_strings; });
+    return needed ? std::move(outline_) : Outline{};
   }
 
  private:
@@ -162,7 +169,6 @@ class Converter {
     const auto [shortest, longest] = count_range(parts, "Length");
     std::set<std::string> patterns;
     for (const Json* pattern : keyword(parts, "pattern")) patterns.insert(pattern->get<std::string>());
-    if (patterns.size() > 1) refuse("two different patterns for one string cannot be enforced");
     for (const Json* format : keyword(parts, "format")) {
       const std::string pattern = format_pattern(format->get<std::string>());
       if (!patterns.empty() || pattern.empty()) continue;
@@ -180,8 +186,14 @@ class Converter {
       return schema_.left_out.insert("enum"), rules_.add();
     }
     const std::string pattern = patterns.empty() ? "" : *patterns.begin();
-    const auto [known, added] = known_strings_.try_emplace({pattern, shortest, longest}, -1);
+    const auto [known, added] = known_strings_.try_emplace({patterns, shortest, longest}, -1);
     if (!added) return known->second;
+    if (patterns.size() > 1 || has_lookahead(pattern)) {
+      std::vector<Condition> conditions;
+      for (const std::string& each : patterns)
+        std::ranges::move(conditions_of(each, true), std::back_inserter(conditions));
+      return known->second = rules_.add({literal("\""), add_intersection(rules_, conditions, shortest, longest, true)});
+    }
     if (pattern.empty()) return known->second = strings_.of_length(shortest, longest);
     const auto regex = Regex::parse_pattern(pattern, shortest, longest);
     if (!regex)
@@ -264,6 +276,15 @@ class Converter {
     return out;
   }
 
+  // A string that can always go on can always be made to differ, so refusing a duplicate leads to no dead end.
+  bool are_free_strings(const AllOf& schemas) {
+    return std::ranges::all_of(schema_.cases(schemas), [](const Case& parts) {
+      const auto known = [](const Json* format) { return !format_pattern(format->get<std::string>()).empty(); };
+      return types_of(parts) == kString && !first_list(parts) && keyword(parts, "pattern").empty() &&
+             count_range(parts, "Length").second == kUnbounded && std::ranges::none_of(keyword(parts, "format"), known);
+    });
+  }
+
   void add_arrays(int rule, const Case& parts) {
     auto [least, most] = count_range(parts, "Items");
     int64_t prefix = 0;
@@ -272,6 +293,7 @@ class Converter {
 
     // The items that `contains` asks for come first.
     std::vector<AllOf> spelled;
+    spelled.reserve(prefix);
     for (int64_t i = 0; i < prefix; ++i) spelled.push_back(Schema::of_item(parts, i));
     AllOf rest = Schema::of_item(parts, prefix);
     for (const Json* part : parts) {
@@ -294,17 +316,21 @@ class Converter {
 
     if (most > 1 && std::ranges::any_of(keyword(parts, "uniqueItems"), [](const Json* x) { return *x == true; })) {
       const auto values = spelled.empty() ? few_values(rest) : std::nullopt;
-      if (!values) {
-        refuse("'uniqueItems' can be enforced only for items from an enum or a range of at most {} integers",
-               kMaxSpelledItems);
+      if (values) return add_list(rule, "[]", *values, -1, least, most);
+      if (!outlined_ || !spelled.empty() || !are_free_strings(rest)) {
+        refuse("'uniqueItems' can be enforced only for items from an enum or a range of at most {} integers{}",
+               kMaxSpelledItems, outlined_ ? ", and for strings without pattern, format or maxLength" : "");
       }
-      return add_list(rule, "[]", *values, -1, least, most);
+      outline_.values[rule].unique_strings = true;
     }
 
     if (least == 0) rules_.extend(rule, {literal("[]")});
     if (most == 0) return;
     if (spelled.empty()) spelled.push_back(rest);
     const int64_t count = std::min(std::ssize(spelled), most);
+    std::vector<int>& items = outline_.values[rule].items;
+    items.push_back(value(rest));
+    for (int64_t i = 0; i < count; ++i) items.push_back(value(spelled[i]));
     const std::string close = literal("]");
     int tail = more(value(rest), std::max<int64_t>(least - count, 0), most < kUnbounded ? most - count : most, close);
     for (int64_t i = count - 1; i > 0; --i) {
@@ -315,7 +341,8 @@ class Converter {
   }
 
   // Adds properties whose names are not declared: those that match `pattern`, or with none, any.
-  void add_extras(int rule, const Case& parts, const std::vector<std::string>& declared, const std::string* pattern) {
+  // Returns the rule for their values.
+  int add_extras(int rule, const Case& parts, const std::vector<std::string>& declared, const std::string* pattern) {
     AllOf key = keyword(parts, "propertyNames");
     Json own{{"type", "string"}};
     if (pattern != nullptr) own["pattern"] = *pattern;
@@ -340,6 +367,7 @@ class Converter {
       std::ranges::copy(schema_.of_property(parts, name), std::back_inserter(schemas));
     }
     rules_.extend(rule, {value(key), literal(":"), space_, value(schemas)});
+    return value(schemas);
   }
 
   void add_objects(int rule, const Case& parts) {
@@ -366,6 +394,7 @@ class Converter {
     for (const std::string& name : names) {
       const bool allowed = schema_.allows(keyword(parts, "propertyNames"), name);
       const int content = allowed ? value(schema_.of_property(parts, name)) : rules_.add();
+      outline_.values[rule].properties.emplace(hash_of(name), content);
       elements.push_back({{literal(Json(name).dump() + ":"), space_, content}, required.contains(name)});
     }
 
@@ -378,8 +407,9 @@ class Converter {
     if (extra >= 0 && least > std::ssize(names) + 1) {
       refuse("'minProperties' cannot be enforced if it needs two or more properties that are not declared");
     }
-    if (open) add_extras(extra, parts, names, nullptr);
-    for (const std::string& pattern : patterns) add_extras(extra, parts, names, &pattern);
+    std::vector<int>& undeclared = outline_.values[rule].other_properties;
+    if (open) undeclared.push_back(add_extras(extra, parts, names, nullptr));
+    for (const std::string& pattern : patterns) undeclared.push_back(add_extras(extra, parts, names, &pattern));
     add_list(rule, "{}", elements, extra, least, most);
   }
 
@@ -388,16 +418,22 @@ class Converter {
   Rules rules_;
   StringRules strings_;
   int space_;
+  bool outlined_;
+  Outline outline_;  // its values are named by their rules
   int any_integer_ = -1, any_number_ = -1;
   std::map<AllOf, int> values_;
   std::vector<std::pair<int, AllOf>> pending_;
-  std::map<std::tuple<std::string, int64_t, int64_t>, int> known_strings_;
+  std::map<std::tuple<std::set<std::string>, int64_t, int64_t>, int> known_strings_;
 };
 
 }  // namespace
 
-std::string schema_to_ebnf(const Json& schema, const std::optional<std::string>& whitespace, int64_t max_whitespace) {
-  return Converter(schema, whitespace, max_whitespace).ebnf();
+std::string schema_to_ebnf(const Json& schema, const std::optional<std::string>& whitespace, int64_t max_whitespace,
+                           Outline* outline) {
+  Converter converter(schema, whitespace, max_whitespace, outline != nullptr);
+  std::string ebnf = converter.ebnf();
+  if (outline != nullptr) *outline = converter.take_outline();
+  return ebnf;
 }
 
 }  // namespace quire::grammar

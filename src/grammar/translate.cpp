@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "grammar/automaton.h"
+#include "grammar/foreign_schemas.h"
 #include "grammar/regex.h"
 #include "grammar/rules.h"
 #include "grammar/schema.h"
@@ -12,13 +14,18 @@
 namespace quire::grammar {
 namespace {
 
-constexpr size_t kMaxJsonDepth = 128;
 constexpr int kMaxOperators = 8000;
 constexpr size_t kMaxTagBytes = 8 << 20;
 
 Json parse_json(const std::string& text) { return parse_json_tree(text, "it", kMaxJsonDepth); }
 
-std::string regex_to_ebnf(std::string_view expression) { return "root ::= " + Regex::parse(expression).ebnf(false); }
+std::string regex_to_ebnf(std::string_view expression) {
+  if (!has_lookahead(expression)) return "root ::= " + Regex::parse(expression).ebnf(false);
+  Rules rules;
+  std::string ebnf = rules.ebnf(add_intersection(rules, conditions_of(expression, false), 0, kUnbounded, false));
+  if (ebnf.empty()) refuse("no text matches it");
+  return ebnf;
+}
 
 // As vLLM decides: EBNF has "::=" outside a comment.
 bool is_lark(std::string_view text) {
@@ -71,11 +78,7 @@ void rewrite(Json& format, size_t& bytes) {
         format.value("any_order", Json(false)) != false || !format.value("excludes", Json()).empty()) {
       // Only xgrammar's converter knows these forms.
       check_operators_within(schema);
-      if (Schema(schema).has_hidden_keywords) {
-        refuse(
-            "with 'style', 'any_order' or 'excludes', constraints beside $ref, allOf, anyOf, oneOf, enum or const "
-            "cannot be enforced");
-      }
+      check_convertible(schema);
       format["max_whitespace_cnt"] = max_whitespace;
       return;
     }
@@ -92,7 +95,7 @@ void rewrite(Json& format, size_t& bytes) {
 }
 
 Json modern_tag(const Json& old) {
-  const Json structures = old["structures"];
+  const Json& structures = old["structures"];
   if (!structures.is_array() || !old.contains("triggers")) refuse("'structures' must be an array, beside 'triggers'");
   Json tags = Json::array();
   for (const Json& each : structures) {
@@ -111,7 +114,10 @@ Source translate(const GrammarSpec& spec) {
   using Kind = GrammarSpec::Kind;
   if (spec.kind == Kind::json_schema || spec.kind == Kind::json_object) {
     const Json schema = parse_json(spec.kind == Kind::json_schema ? spec.text : R"({"type": "object"})");
-    return {.text = schema_to_ebnf(schema, spec.disable_any_whitespace ? "" : spec.whitespace_pattern)};
+    Source source;
+    source.text = schema_to_ebnf(schema, spec.disable_any_whitespace ? "" : spec.whitespace_pattern, kMaxWhitespace,
+                                 &source.outline);
+    return source;
   }
   if (spec.kind == Kind::regex) return {.text = regex_to_ebnf(spec.text)};
   if (spec.kind == Kind::choice) {
@@ -127,7 +133,7 @@ Source translate(const GrammarSpec& spec) {
   if (spec.kind == Kind::grammar) {
     check_text(spec.text, false);
     check_operators(spec.text, !is_lark(spec.text));
-    return {is_lark(spec.text) ? Source::Syntax::lark : Source::Syntax::ebnf, spec.text, true};
+    return is_lark(spec.text) ? translate_lark(spec.text) : Source{Source::Syntax::ebnf, spec.text, true};
   }
   Json tag = parse_json(spec.text);
   if (tag.contains("structures")) tag = modern_tag(tag);

@@ -43,7 +43,12 @@ using Expression = xgrammar::Grammar::Impl::GrammarExprType;
 
 xgrammar::Grammar parse(const grammar::Source& source, const xgrammar::TokenizerInfo& index) {
   if (source.syntax == grammar::Source::Syntax::ebnf) return xgrammar::Grammar::FromEBNF(source.text);
-  if (source.syntax == grammar::Source::Syntax::lark) return xgrammar::Grammar::FromLark(source.text, index);
+  if (source.syntax == grammar::Source::Syntax::lark) {
+    std::vector<xgrammar::NamedGrammar> named;
+    named.reserve(source.named.size());
+    for (const auto& [name, ebnf] : source.named) named.push_back({name, xgrammar::Grammar::FromEBNF(ebnf)});
+    return xgrammar::Grammar::FromLark(source.text, index, named);
+  }
   auto result = xgrammar::Grammar::FromStructuralTag(source.text, index);
   if (const auto* error = std::get_if<xgrammar::StructuralTagError>(&result)) {
     refuse("{}", std::visit([](const std::exception& reason) { return reason.what(); }, *error));
@@ -89,19 +94,19 @@ std::set<int32_t> tokens_named_by_id(const xgrammar::Grammar::Impl& rules) {
 
 }  // namespace
 
-Grammar::Grammar(const grammar::Vocabulary& vocabulary, const grammar::Source& source, bool lazy)
-    : vocab_size(vocabulary.size), stop_tokens(vocabulary.stop_tokens) {
+Grammar::Grammar(std::shared_ptr<const grammar::Vocabulary> shared, const grammar::Source& source, bool lazy)
+    : vocabulary(std::move(shared)), outline(source.outline) {
   first_warning.clear();
-  const xgrammar::Grammar rules = parse(source, *vocabulary.index);
+  const xgrammar::Grammar rules = parse(source, *vocabulary->index);
   check(*rules.ImplPtr());
-  xgrammar::GrammarCompiler compiler(*vocabulary.index, /*max_threads=*/1, /*cache_enabled=*/false,
+  xgrammar::GrammarCompiler compiler(*vocabulary->index, /*max_threads=*/1, /*cache_enabled=*/false,
                                      /*max_memory_bytes=*/-1, lazy);
   compiled = std::make_shared<xgrammar::CompiledGrammar>(compiler.CompileGrammar(rules));
   if (!first_warning.empty()) refuse("it cannot be enforced in full ({})", first_warning);
 
   const std::set<int32_t> named = tokens_named_by_id(*rules.ImplPtr());
-  for (const int32_t token : vocabulary.special_tokens) {
-    const std::string& text = vocabulary.index->GetDecodedVocab()[token];
+  for (const int32_t token : vocabulary->special_tokens) {
+    const std::string_view text = vocabulary->text(token);
     if (!source.may_name_tokens || (!named.contains(token) && source.text.find(text) == std::string::npos)) {
       banned_tokens.push_back(token);
     }
@@ -123,6 +128,30 @@ Vocabulary::Vocabulary(const Tokenizer& tokenizer, int vocab_size, std::vector<i
   index = std::make_shared<xgrammar::TokenizerInfo>(texts, xgrammar::VocabType::RAW, size, stop_tokens);
 }
 
+std::string_view Vocabulary::text(int32_t token) const {
+  const std::vector<std::string>& texts = index->GetDecodedVocab();
+  return token >= 0 && token < std::ssize(texts) ? texts[token] : std::string_view();
+}
+
+std::vector<int32_t> Vocabulary::starting_with(std::string_view prefix) const {
+  const auto start = [&](const auto& entry) { return std::string_view(entry.second).substr(0, prefix.size()); };
+  std::vector<int32_t> tokens;
+  for (const auto& entry : std::ranges::equal_range(index->GetSortedDecodedVocab(), prefix, {}, start)) {
+    tokens.push_back(entry.first);
+  }
+  return tokens;
+}
+
+const std::vector<int32_t>& Vocabulary::containing(const std::string& part) const {
+  const std::scoped_lock lock(mutex_);
+  if (const auto known = containing_.find(part); known != containing_.end()) return known->second;
+  std::vector<int32_t> tokens;
+  for (int32_t token = 0; token < size; ++token) {
+    if (text(token).find(part) != std::string_view::npos) tokens.push_back(token);
+  }
+  return containing_.emplace(part, std::move(tokens)).first->second;
+}
+
 std::string builtin_format(const std::string& format) {
   struct Formats : xgrammar::JSONSchemaConverter {
     using JSONSchemaConverter::JSONFormatToRegexPattern;
@@ -130,18 +159,44 @@ std::string builtin_format(const std::string& format) {
   return Formats::JSONFormatToRegexPattern(format, /*raw_string=*/true).value_or("");
 }
 
-Cursor::Cursor(const Grammar& grammar) : matcher_(std::make_unique<xgrammar::GrammarMatcher>(*grammar.compiled)) {}
+Cursor::Cursor(const Grammar& grammar)
+    : grammar_(grammar),
+      matcher_(std::make_unique<xgrammar::GrammarMatcher>(*grammar.compiled)),
+      unique_(grammar.outline) {}
 Cursor::~Cursor() = default;
 
-bool Cursor::advance(int32_t token) { return matcher_->AcceptToken(token); }
+bool Cursor::advance(int32_t token) {
+  if (grammar_.outline.values.empty()) return matcher_->AcceptToken(token);
+  const std::string_view text = grammar_.vocabulary->text(token);
+  if (!unique_.allows(text) || !matcher_->AcceptToken(token)) return false;
+  unique_.add(text);
+  return true;
+}
+
+bool Cursor::advance(std::string_view text) {
+  if (!unique_.allows(text) || !matcher_->AcceptString(std::string(text))) return false;
+  unique_.add(text);
+  return true;
+}
+
 bool Cursor::complete() const { return matcher_->IsCompleted(); }
-void Cursor::reset() { matcher_->Reset(); }
+
+void Cursor::reset() {
+  matcher_->Reset();
+  unique_ = UniqueStrings(grammar_.outline);
+}
 
 void Cursor::fill(std::span<uint32_t> bits) {
   auto words = static_cast<int64_t>(bits.size());
   DLTensor tensor{
       .data = bits.data(), .device = {kDLCPU, 0}, .ndim = 1, .dtype = xgrammar::GetBitmaskDLType(), .shape = &words};
   matcher_->FillNextTokenBitmask(&tensor);
+  if (grammar_.outline.values.empty()) return;
+  for (const int32_t token : grammar_.vocabulary->containing("\"")) {
+    uint32_t& word = bits[token / 32];
+    const uint32_t bit = 1U << (token % 32);
+    if ((word & bit) != 0 && !unique_.allows(grammar_.vocabulary->text(token))) word &= ~bit;
+  }
 }
 
 }  // namespace grammar

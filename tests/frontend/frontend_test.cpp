@@ -395,8 +395,7 @@ const FrontendConfig kParsers{
 TEST(RequestBuilder, AGrammarWaitsForTheThoughtThatThePromptAllows) {
   const auto waits = [](const Prompt& prompt, const FrontendConfig& config = kParsers) {
     const MatcherOptions options = build({.prompts = {prompt}, .grammar = GrammarSpec{}}, config).grammar->options[0];
-    return model().tokenizer->decode(options.optional_opener, false) +
-           model().tokenizer->decode(options.start_after, false);
+    return options.optional_opener + options.start_after;
   };
   EXPECT_EQ(waits(chat_with_tools(ToolChoice::none)), "<think></think>");
   EXPECT_EQ(waits(chat_with_tools(ToolChoice::none, false, "<think>")), "</think>");

@@ -18,7 +18,7 @@ namespace {
 using Kind = GrammarSpec::Kind;
 
 // Each byte is the token of its own value. These follow, and then the model's padding.
-enum : int32_t { kEnd = 256, kCall, kThink, kThought, kVocabSize = 300 };
+enum : int32_t { kEnd = 256, kCall, kThink, kThought, kCloseA, kCloseB, kEndB, kTwins, kVocabSize = 300 };
 
 const Tokenizer& tokenizer() {
   static const Tokenizer instance = [] {
@@ -32,6 +32,9 @@ const Tokenizer& tokenizer() {
       added += fmt::format(R"({}{{"id": {}, "content": "{}", "special": true, "normalized": false}})",
                            id == kEnd ? "" : ",", id, name);
       ++id;
+    }
+    for (const char* name : {">a", ">b", "!</think>b", R"([\"\",\"\"])"}) {
+      added += fmt::format(R"(,{{"id": {}, "content": "{}", "special": false, "normalized": false}})", id++, name);
     }
     std::string folder = std::filesystem::temp_directory_path() / "quire-grammar-XXXXXX";
     QUIRE_CHECK(mkdtemp(folder.data()) != nullptr);
@@ -109,10 +112,14 @@ TEST(Grammar, J1RefusesWithTheReason) {
   expect_refusal(schema(R"({"not": {"$ref": "#"}})"), "leads back to itself");
   expect_refusal(schema(R"({"$ref": "other.json"})"), "JSON pointer");
   expect_refusal(schema(R"({"properties": {"a": {"$ref": "#"}}, "required": ["a"]})"), "no value satisfies");
-  expect_refusal(schema(R"({"items": {"type": "string"}, "uniqueItems": true})"), "uniqueItems");
+  expect_refusal(schema(R"({"items": {"type": "object"}, "uniqueItems": true})"), "uniqueItems");
   expect_refusal(schema(R"({"type": "string", "not": {"pattern": "a"}})"), "'pattern' cannot be enforced");
   expect_refusal(schema("{"), "not valid JSON");
   expect_refusal({Kind::regex, "a(?=b)"}, "lookahead");
+  expect_refusal({Kind::regex, "(?=a)a|b"}, "one alternative");
+  expect_refusal({Kind::regex, "(?=a)b"}, "no text");
+  expect_refusal({Kind::regex, "(?=.*a.{20}$).*"}, "4096 states");
+  expect_refusal(schema(R"({"items": {"type": "string", "maxLength": 1}, "uniqueItems": true})"), "uniqueItems");
   expect_refusal({Kind::regex, "a^b"}, "only at the ends");
   expect_refusal({Kind::choice}, "nothing to choose");
   expect_refusal({Kind::grammar, "root ::= missing"}, "missing");
@@ -214,6 +221,62 @@ TEST(Grammar, SchemasAllowWhatTheyShould) {
   EXPECT_EQ(allowed(matcher), std::vector<int32_t>{'n'});
 }
 
+TEST(Grammar, LookaheadsAndSeveralPatternsAllHold) {
+  expect_language(schema(R"({"type": "string", "pattern": "^(?=.*\\d)(?!.*aa)[a-z\\d]{3,}$", "maxLength": 4})"),
+                  {R"("ab1")", R"("1aba")"}, {R"("abc")", R"("1aa")", R"("a1")", R"("abcd1")"});
+  expect_language(schema(R"({"type": "string", "allOf": [{"pattern": "[A-Z]"}, {"pattern": "^x|\\d$"}]})"),
+                  {R"("é\"A1")", R"("xAy")"}, {R"("A")", R"("x1")", R"("Ax")", R"("A1y")"});
+  expect_language({Kind::regex, R"((?!(no|never)$)(?!\s).+)"}, {"n", "not", "never "},
+                  {"no", "never", " a", "\u00a0a", ""});
+}
+
+TEST(Grammar, UniqueStringsDiffer) {
+  const std::string unique = R"({"type": "array", "items": {"type": "string"}, "uniqueItems": true})";
+  expect_language(
+      schema(unique), {R"(["b", "a", "ab", "", "[\"a"])", R"(["\n","n","\\n"])"},
+      {R"(["a", "b", "a"])", R"(["",""])", R"(["é","\u00E9"])", R"(["/","\/"])", R"(["😀","\ud83d\ude00"])"});
+  expect_language(schema(R"({"properties": {"free": {}, "sets": {"items": {"$ref": "#/$defs/set"}}},
+                             "additionalProperties": {"$ref": "#"}, "$defs": {"set": )" +
+                         unique + "}}"),
+                  {R"({"free":["a","a"],"sets":[["a"],["a"]]})"},
+                  {R"({"sets":[[],["a","a"]]})", R"({"more":{"sets":[["a","a"]]}})"});
+  expect_refusal({Kind::structural_tag, R"({"format": {"type": "json_schema", "json_schema": )" + unique + "}}"},
+                 "uniqueItems");
+}
+
+TEST(Grammar, NoSchemaLosesAKeywordToXgrammarsConverter) {
+  expect_language({Kind::grammar, R"(// %json {
+start: "%json \"" /\/"/ %json {"$ref": "#/d", "not": {"const": 2}, "title": "}", "d": {"enum": [1, 2]}} "!")"},
+                  {R"(%json "/"1!)"}, {R"(%json "/"2!)"});
+  const auto xml = [](const std::string& property) {
+    return GrammarSpec{Kind::structural_tag, R"({"format": {"type": "json_schema", "style": "qwen_xml", "json_schema":
+                                                 {"type": "object", "properties": {"n": )" +
+                                                 property + "}}}}"};
+  };
+  expect_language(xml(R"({"type": "integer", "enum": [1]})"), {"<parameter=n>1</parameter>"},
+                  {"<parameter=n>2</parameter>"});
+  const auto bounds = [&](const char* property, const std::string& good, const std::string& bad) {
+    expect_language(xml(property), {"<parameter=n>" + good + "</parameter>"}, {"<parameter=n>" + bad + "</parameter>"});
+  };
+  bounds(R"({"type": "string", "maxLength": 2})", "ab", "abc");
+  bounds(R"({"type": "string", "minLength": 2})", "ab", "a");
+  bounds(R"({"type": "string", "pattern": "^a+$"})", "aa", "ab");
+  bounds(R"({"type": "string", "format": "date"})", "2024-01-01", "soon");
+  bounds(R"({"type": "number", "exclusiveMinimum": 1})", "1.5", "1");
+  bounds(R"({"type": ["integer", "null"], "maximum": 3})", "3", "4");
+  bounds(R"({"type": "array", "items": {"type": "null"}, "maxItems": 1})", "[null]", "[null,null]");
+  bounds(R"({"additionalProperties": true, "maxProperties": 1})", R"({"a":1})", R"({"a":1,"b":1})");
+  bounds(R"({"type": "object", "propertyNames": {"maxLength": 1, "type": "string"}})", R"({"a":1})", R"({"ab":1})");
+  bounds(R"({"properties": {"a": {"type": "null"}}, "additionalProperties": true})", R"({"b":1})", R"({"a":1})");
+  expect_refusal(xml(R"({"type": "integer", "not": {"const": 1}})"), "'not'");
+  expect_refusal(xml(R"({"items": {"enum": [1, 2]}, "uniqueItems": true})"), "'uniqueItems'");
+  expect_refusal(xml(R"({"minimum": 1})"), "'minimum' without 'type'");
+  expect_refusal(xml(R"({"type": "integer", "enum": [1, "a"]})"), "'type' beside 'enum'");
+  expect_refusal(xml(R"({"anyOf": [{"type": "integer"}], "minimum": 1})"), "'minimum' beside 'anyOf'");
+  expect_refusal(xml(R"({"type": "object", "required": ["a"]})"), "not declared");
+  expect_refusal(xml(R"({"type": "string", "pattern": "^(?!a).$"})"), "lookahead");
+}
+
 TEST(Grammar, OtherKinds) {
   expect_language({Kind::regex, R"(^\d{2,3}(-[^\W_])?$|x\.)"}, {"12", "123-a", "x."}, {"1", "12-_", "xy"});
   expect_language({.kind = Kind::choice, .choices = {"a\"\\\n", "", "é"}}, {"a\"\\\n", "", "é"}, {"a"});
@@ -252,7 +315,7 @@ TEST(GrammarMatcher, StopTokensComeOnlyWhenComplete) {
 }
 
 TEST(GrammarMatcher, StartsAfterReasoning) {
-  GrammarMatcher matcher(compile({Kind::regex, "a"}), {.start_after = {'x', 'x', 'y'}});
+  GrammarMatcher matcher(compile({Kind::regex, "a"}), {.start_after = "xxy"});
   std::vector<uint32_t> bits(mask_words(kVocabSize));
   for (const char token : std::string_view("xyxxxy")) {
     EXPECT_FALSE(matcher.fill(bits));
@@ -261,18 +324,65 @@ TEST(GrammarMatcher, StartsAfterReasoning) {
   EXPECT_EQ(allowed(matcher), std::vector<int32_t>{'a'});
 }
 
+// The mask after these bytes, each a token, and then these tokens.
+std::vector<int32_t> allowed_after(const MatcherOptions& options, std::string_view bytes,
+                                   const std::vector<int32_t>& tokens = {}) {
+  GrammarMatcher matcher(compile({Kind::regex, "<t|ac"}), options);
+  for (const char byte : bytes) EXPECT_TRUE(matcher.accept(byte));
+  for (const int32_t token : tokens) EXPECT_TRUE(matcher.accept(token));
+  std::vector<int32_t> mask = allowed(matcher);
+  for (int32_t token = 0; token < kVocabSize; ++token) {
+    EXPECT_TRUE(std::ranges::binary_search(mask, token) || !matcher.accept(token)) << token;
+  }
+  return mask;
+}
+
+TEST(GrammarMatcher, ReasoningEndsInAnyTokens) {
+  const MatcherOptions options{.start_after = "</think>"};
+  const std::vector<int32_t> start{'<', 'a'};
+  EXPECT_EQ(allowed_after(options, "so", {kThought}), start);
+  EXPECT_EQ(allowed_after(options, "<</think>"), start);
+  EXPECT_EQ(allowed_after(options, "</think", {kCall, '>'}), start);
+  EXPECT_EQ(allowed_after(options, "</think", {kCloseA}), std::vector<int32_t>{'c'});
+
+  // Only a token that runs past the marker, and against the grammar, is ruled out.
+  const std::vector<int32_t> inside = allowed_after(options, "</think");
+  EXPECT_EQ(inside.size(), kVocabSize - 2U);
+  EXPECT_FALSE(std::ranges::binary_search(inside, kCloseB) || std::ranges::binary_search(inside, kEndB));
+  EXPECT_EQ(allowed_after({.start_after = "</think>", .skip_special_tokens = false}, "</think", {kCall, '>'}).size(),
+            kVocabSize - 1U);
+}
+
 TEST(GrammarMatcher, ReasoningMayBeOptional) {
-  const auto after = [](std::initializer_list<int32_t> tokens) {
-    GrammarMatcher matcher(compile({Kind::regex, "<a|bc"}),
-                           {.start_after = {kThought}, .optional_opener = {'<', kThink}});
-    for (const int32_t token : tokens) EXPECT_TRUE(matcher.accept(token));
-    return allowed(matcher);
+  const MatcherOptions whole{.start_after = "</think>", .optional_opener = "<think>"};
+  EXPECT_EQ(allowed_after(whole, ""), (std::vector<int32_t>{'<', 'a', kThink}));
+  EXPECT_EQ(allowed_after(whole, "a"), std::vector<int32_t>{'c'});
+  EXPECT_EQ(allowed_after(whole, "<t"), (std::vector<int32_t>{'h', kEnd}));
+  EXPECT_EQ(allowed_after(whole, "", {kThink, 'z', kThought}), (std::vector<int32_t>{'<', 'a'}));
+  EXPECT_EQ(allowed_after(whole, "<think>z</think><t"), std::vector<int32_t>{kEnd});
+
+  const MatcherOptions spelled{.start_after = "[/t>", .optional_opener = "[t>"};
+  EXPECT_EQ(allowed_after(spelled, ""), (std::vector<int32_t>{'<', '[', 'a'}));
+  EXPECT_EQ(allowed_after(spelled, "[t"), (std::vector<int32_t>{'>', kCloseA, kCloseB}));
+  EXPECT_EQ(allowed_after(spelled, "[t", {kCloseB, '[', '/', 't', kCloseA}), std::vector<int32_t>{'c'});
+}
+
+// Each further byte of this ambiguous grammar costs more than the last.
+TEST(GrammarMatcher, ASlowGrammarIsGivenUpOnceForAllChoices) {
+  const auto slow = compile({Kind::grammar, R"(root ::= root root root | root root | "a")"});
+  const MatcherOptions options{.allowance = std::make_shared<MaskAllowance>(100)};
+  std::vector<uint32_t> bits(mask_words(kVocabSize));
+  const auto seconds_to_fail = [&](int tokens) {
+    GrammarMatcher matcher(slow, options);
+    const double start = grammar::thread_seconds();
+    const auto run = [&] {
+      for (int i = 0; i < tokens; ++i) ASSERT_TRUE(matcher.fill(bits) && matcher.accept('a'));
+    };
+    EXPECT_THROW(run(), Error);
+    return grammar::thread_seconds() - start;
   };
-  EXPECT_EQ(after({}), (std::vector<int32_t>{'<', 'b'}));
-  EXPECT_EQ(after({'b'}), std::vector<int32_t>{'c'});
-  EXPECT_EQ(after({'<'}), (std::vector<int32_t>{'a', kThink}));
-  EXPECT_EQ(after({'<', kThink, 'z', kThought}), (std::vector<int32_t>{'<', 'b'}));
-  EXPECT_EQ(after({'<', kThink, kThought, '<'}), std::vector<int32_t>{'a'});
+  seconds_to_fail(100'000);
+  EXPECT_LT(seconds_to_fail(1), 0.05);
 }
 
 TEST(GrammarCompiler, SharesWorkAndBoundsItsCache) {
@@ -296,7 +406,7 @@ TEST(MaskFiller, FillsEachJobAndKeepsFailuresApart) {
   const GrammarCompiler narrow(tokenizer(), 'b', {});  // a model with no token for "z"
   GrammarMatcher stuck(narrow.compile({Kind::regex, "az"}));
   ASSERT_TRUE(stuck.accept('a'));
-  GrammarMatcher free(compile({Kind::regex, "a"}), {.start_after = {kThought}});
+  GrammarMatcher free(compile({Kind::regex, "a"}), {.start_after = "done"});
   GrammarMatcher bound(compile({Kind::regex, "!"}));
   std::vector<std::vector<uint32_t>> rows(3, std::vector<uint32_t>(mask_words(kVocabSize)));
   std::vector<MaskJob> jobs{{&stuck, rows[0]}, {&free, rows[1]}, {&bound, rows[2]}};

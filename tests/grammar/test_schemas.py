@@ -9,9 +9,6 @@ from schemas import MIN_FINISHED, fault, prepare
 from support.build import program
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-# xgrammar compiles these by leaving the constraint out.
-UNENFORCEABLE = {"unique strings": "uniqueItems", "lookahead": "lookahead"}
-
 
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
@@ -35,13 +32,11 @@ def cases(tmp_path_factory):
     return [case | json.loads(line) for case, line in zip(prepare(named), result.stdout.splitlines(), strict=True)]
 
 
-def test_j1_refuses_what_xgrammar_refuses_or_would_not_enforce(cases):
+def test_j1_refuses_what_xgrammar_refuses_and_no_more(cases):
     errors = {case["name"]: case["error"] for case in cases if "error" in case}
     assert len(cases) == 200
     assert {case["name"] for case in cases if not case["compiles"]} == set(BROKEN)
-    assert set(errors) == {*BROKEN, *UNENFORCEABLE}, errors
-    for name, word in UNENFORCEABLE.items():
-        assert word in errors[name]
+    assert set(errors) == set(BROKEN), errors
 
 
 def test_j2_outputs_finish_and_are_valid(cases):

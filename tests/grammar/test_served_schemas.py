@@ -44,3 +44,4 @@ def test_the_benchmark_passes_right_replies_and_fails_a_wrong_one(server):
     cases = generate([case("allOf bounds"), case("unknown type")], server.url, 20, 2)
     assert check(cases)
     assert not check([cases[0] | {"text": json.dumps(13)}])
+    assert not check([cases[0], cases[1] | {"compiles": True, "error": "it cannot be enforced"}])

@@ -182,9 +182,8 @@ def test_a_format_starts_after_the_thought(hermes, response_format):
 
 def test_j1_a_thought_cannot_slip_past_its_constraint(hermes):
     # "</think>" is no token of this model's, and after a space it is cut differently.
-    with pytest.raises(openai.InternalServerError, match="the constraint could not start"):
-        chat(hermes, "So </think> anything", "<think>", guided_choice=["yes"])
-    assert answer(hermes, "<think>So </think> anything", guided_choice=["yes"]) == (None, "yes", [], "stop")
+    assert answer(hermes, "So </think> anything", "<think>", guided_choice=["yes"]) == ("So ", "yes", [], "stop")
+    assert answer(hermes, "<think>So </think> anything", guided_choice=["yes"]) == ("So ", "yes", [], "stop")
 
 
 def test_tools_with_a_format(hermes):
