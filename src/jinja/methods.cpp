@@ -28,20 +28,20 @@ Value cased(const Value& self, const Args& args) {
   return Value::string(change_case(self.text(), kCase), self.is_markup());
 }
 
+template <bool (*kIs)(char32_t)>
+bool is_not(char32_t code) {
+  return !kIs(code);
+}
+
 // Whether some character is `kWanted` and none is `kRefused`.
-template <bool (*kWanted)(char32_t), bool (*kRefused)(char32_t) = nullptr>
+template <bool (*kWanted)(char32_t), bool (*kRefused)(char32_t) = is_not<kWanted>>
 Value classify(const Value& self, const Args& args) {
   args.bind();
   bool found = false;
   for (std::string_view rest = self.text(); !rest.empty();) {
     const char32_t code = decode(pop_character(rest));
-    const bool wanted = kWanted(code);
-    if constexpr (kRefused == nullptr) {
-      if (!wanted) return Value::boolean(false);
-    } else {
-      if (kRefused(code)) return Value::boolean(false);
-    }
-    found |= wanted;
+    if (kRefused(code)) return Value::boolean(false);
+    found |= kWanted(code);
   }
   return Value::boolean(found);
 }

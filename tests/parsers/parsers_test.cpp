@@ -324,6 +324,13 @@ TEST(Reasoning, P4_EachTextLandsInItsField) {
   expect(ParserOptions{.reasoning_parser = "deepseek_r1"}, "a</think>b", {.reasoning = "a", .content = "b"});
 }
 
+TEST(Calls, ATagCutShortAfterACallIsNotContent) {
+  for (const char* tail : {"\n</tool_", "</tool_call>\n<tool_c"}) {
+    expect("hermes", std::string(R"(<tool_call>{"name": "g", "arguments": {}})") + tail, {.calls = {{"g", "{}"}}});
+  }
+  expect_content("hermes", "a <tool_c");
+}
+
 TEST(Reasoning, SaysWhileItLasts) {
   OutputParser parser{OutputFormat({.reasoning_parser = "qwen3"}, "")};
   EXPECT_FALSE(parser.in_reasoning());

@@ -64,8 +64,9 @@ struct OutputParser::State final : CallSink {
       reader->finish();
       end_reader();
     }
+    if (after_call) return;  // all that is held is layout, or a tag that was cut short
     add_content(finder.release());
-    if (!after_call) emit(Kind::content, std::exchange(spaces, {}));
+    emit(Kind::content, std::exchange(spaces, {}));
   }
 
   // The output may have the start marker even if the prompt has it too.
