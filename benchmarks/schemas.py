@@ -133,12 +133,12 @@ def check(cases: list[Case]) -> bool:
     print(
         f"finished {len(finished)} ({len(finished) / max(len(accepted), 1):.1%}), valid {len(finished) - len(invalid)}"
     )
-    for title, found in (
+    for title, misses in (
         ("refused, though xgrammar compiles it", refused),
         ("wrong status", wrong),
         ("invalid", invalid),
     ):
-        for name, detail in found.items():
+        for name, detail in misses.items():
             print(f"{title}: {name}: {detail}")
     return not refused and not wrong and not invalid and len(finished) >= MIN_FINISHED * len(accepted) > 0
 

@@ -15,7 +15,11 @@ namespace {
 
 constexpr int kAllocationsPerCheck = 256;
 constexpr size_t kLargeAllocation = 4 << 20;  // is checked at once
+#ifdef __SANITIZE_ADDRESS__
+constexpr ptrdiff_t kMaxStackBytes = 4 << 20;  // its frames are several times as large
+#else
 constexpr ptrdiff_t kMaxStackBytes = 1 << 20;
+#endif
 
 struct Meter {
   double deadline = 0;

@@ -120,8 +120,8 @@ void Api::check_model(const std::string& model) const {
   throw UnknownModel(fmt::format("The model `{}` does not exist.", model));
 }
 
-std::string Api::request_id(const HttpRequest& request, std::string from_body) const {
-  std::string id = request.request_id.empty() ? std::move(from_body) : request.request_id;
+std::string Api::request_id(const HttpRequest& request, const std::string& from_body) const {
+  const std::string& id = request.request_id.empty() ? from_body : request.request_id;
   if (id.size() > kMaxRequestIdBytes) {
     throw MalformedRequest(fmt::format("request_id must be at most {} bytes.", kMaxRequestIdBytes), "request_id");
   }
@@ -144,7 +144,7 @@ void Api::chat(const HttpRequest& request, const ReplyPtr& reply) const { genera
 void Api::generate(Route route, const HttpRequest& request, const ReplyPtr& reply) const {
   ApiRequest parsed = parse_request(route, request.body, config_.reply);
   check_model(parsed.model);
-  parsed.generation.id = request_id(request, std::move(parsed.request_id));
+  parsed.generation.id = request_id(request, parsed.request_id);
   auto writer = make_reply_writer(reply, std::move(parsed.reply), parsed.generation.id, config_.served_name());
   start(request, std::move(parsed.generation), std::move(writer), reply);
 }

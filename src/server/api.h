@@ -38,7 +38,7 @@ class Api {
   // For the handlers. Each throws what `handle` turns into an error reply.
   void check_model(const std::string& model) const;  // an empty name passes
   // The header's, else the body's, else a random one.
-  std::string request_id(const HttpRequest& request, std::string from_body) const;
+  std::string request_id(const HttpRequest& request, const std::string& from_body) const;
   // Generates, and cancels if the client leaves.
   void start(const HttpRequest& request, GenerationRequest generation, std::shared_ptr<Listener> writer,
              const ReplyPtr& reply) const;

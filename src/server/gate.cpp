@@ -2,9 +2,9 @@
 
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
-#include <strings.h>
 
 #include <algorithm>
+#include <cctype>
 #include <iterator>
 #include <random>
 
@@ -21,7 +21,8 @@ constexpr std::array<std::string_view, 5> kOpenPaths{"/health", "/ping", "/metri
 constexpr std::array kSafeHeaders{"accept", "accept-language", "content-language", "content-type"};
 
 bool same_word(std::string_view a, std::string_view b) {
-  return a.size() == b.size() && strncasecmp(a.data(), b.data(), a.size()) == 0;
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  return std::ranges::equal(a, b, {}, lower, lower);
 }
 
 template <class List>

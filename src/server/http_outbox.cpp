@@ -17,7 +17,7 @@ bool Lease::resize(size_t bytes) {
   const size_t wanted = bytes - std::min(bytes, kFreeBytes);
   if (wanted < held_) {
     budget_->used -= held_ - wanted;
-  } else if (wanted > held_ && (budget_->used += wanted - held_) > budget_->limit) {
+  } else if (wanted > held_ && budget_->used.fetch_add(wanted - held_) + wanted - held_ > budget_->limit) {
     budget_->used -= wanted - held_;
     return false;
   }

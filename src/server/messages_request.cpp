@@ -167,7 +167,7 @@ void Api::messages(const HttpRequest& request, const ReplyPtr& reply) const {
   ApiRequest parsed = read_request(request, config_.reply);
   check_model(parsed.model);
   if (!parsed.generation.max_tokens) malformed("max_tokens", "given");
-  parsed.generation.id = request_id(request, std::move(parsed.request_id));
+  parsed.generation.id = request_id(request, parsed.request_id);
   auto writer = make_messages_writer(reply, std::move(parsed.reply), parsed.generation.id, config_.served_name());
   start(request, std::move(parsed.generation), std::move(writer), reply);
 }

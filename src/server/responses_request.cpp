@@ -223,7 +223,7 @@ void Api::responses(const HttpRequest& request, const ReplyPtr& reply) const {
   rewrite_options(body);
   ApiRequest parsed = read_chat_form(request, json, config_.reply);
   parsed.generation.logprobs = parsed.reply.logprobs = read_logprobs(body);
-  parsed.generation.id = request_id(request, std::move(parsed.request_id));
+  parsed.generation.id = request_id(request, parsed.request_id);
   auto writer = make_responses_writer(reply, std::move(parsed.reply), parsed.generation.id, config_.served_name(),
                                       settings, std::move(tools));
   start(request, std::move(parsed.generation), std::move(writer), reply);

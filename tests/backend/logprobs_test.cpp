@@ -28,7 +28,7 @@ std::string judge(ConstRow values, bool normalize, const Sampled& got, std::span
 
   Tokens order(values.size());
   std::iota(order.begin(), order.end(), 0);
-  const auto last = order.begin() + std::ssize(top);
+  const auto last = order.begin() + (listed.empty() ? std::ssize(top) : 0);
   std::nth_element(order.begin(), last, order.end(),
                    [&](int32_t a, int32_t b) { return values[a] != values[b] ? values[a] > values[b] : a < b; });
   std::set<int32_t> missing(order.begin(), last);

@@ -31,7 +31,9 @@ Texts read_dictionary(const char* path) {
   for (std::string line; std::getline(file, line);) {
     std::string& word = words.emplace_back();
     for (size_t i = 1; i + 1 < line.size(); ++i) {
-      if (line[i] == '\\' && line[++i] == 'x') {
+      const bool escaped = line[i] == '\\';
+      i += escaped;
+      if (escaped && line[i] == 'x') {
         word += static_cast<char>(std::stoi(line.substr(i + 1, 2), nullptr, 16));
         i += 2;
       } else {

@@ -8,6 +8,7 @@ import time
 
 import pytest
 from local_server import LocalServer
+from support.build import SANITIZER
 from support.raw_http import ENDLESS, HEALTH, post, read_reply, read_to_end
 from support.server import ScriptedServer, wait_for
 
@@ -127,6 +128,7 @@ def test_past_the_most_connections_only_probes_are_served():
         wait_for(lambda: server.request("/v1/completions", PROMPT)[0] == 200, "room")
 
 
+@pytest.mark.skipif(SANITIZER == "address", reason="UBSan needs a free file descriptor for its own checks")
 def test_the_soft_limit_on_files_is_raised_and_the_hard_one_survived():
     limited = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (32, 128))}
     with ScriptedServer(**limited) as server:

@@ -12,6 +12,7 @@ from support.told_server import (
     FAILS_MIDWAY,
     SCHEMA,
     THOUGHT_AND_CALLS,
+    THOUGHT_AND_NO,
     assert_disconnect_cancels,
     raw_events,
     told,
@@ -134,7 +135,9 @@ def test_tool_choice_acts(client):
 
     assert calls(THOUGHT_AND_CALLS, type="none") == []
     assert calls(THOUGHT_AND_CALLS, type="auto", disable_parallel_tool_use=True) == ["weather"]
-    assert calls("No.", type="any")[:1] == calls("No.", type="tool", name="weather")[:1] == ["weather"]
+    assert (
+        calls(THOUGHT_AND_NO, type="any")[:1] == calls(THOUGHT_AND_NO, type="tool", name="weather")[:1] == ["weather"]
+    )
     named = create(client, THOUGHT_AND_CALLS, tools=[TOOL], tool_choice={"type": "tool", "name": "weather"})
     assert named.stop_reason == "tool_use"
 

@@ -14,6 +14,7 @@ from support.told_server import (
     FAILS_MIDWAY,
     SCHEMA,
     THOUGHT_AND_CALLS,
+    THOUGHT_AND_NO,
     assert_disconnect_cancels,
     raw_events,
     told,
@@ -198,7 +199,7 @@ def test_tool_choice_and_parallel_calls_act(server):
     assert calls(THOUGHT_AND_CALLS, tool_choice="none") == []
     assert calls(THOUGHT_AND_CALLS, parallel_tool_calls=False) == ["weather"]
     for choice in ("required", {"type": "function", "name": "weather"}):
-        assert calls("No.", tool_choice=choice, max_output_tokens=100)[:1] == ["weather"]
+        assert calls(THOUGHT_AND_NO, tool_choice=choice, max_output_tokens=100)[:1] == ["weather"]
 
 
 def test_a_text_format_constrains_the_answer(server):

@@ -5,7 +5,7 @@ import asyncio
 import soak
 import streams
 from local_server import local_server
-from support.build import program
+from support.build import SANITIZER, program
 from support.server import tokenizer_folder
 
 
@@ -25,4 +25,5 @@ def test_a_short_soak():
 def test_every_one_of_many_streams_moves():
     with local_server(scripted("--rows 500 --step-ms 50")) as server:
         report = asyncio.run(streams.measure(server, 500, 1))
-    assert report["bytes_per_stream"] < 64_000
+    if not SANITIZER:  # which takes memory of its own
+        assert report["bytes_per_stream"] < 64_000

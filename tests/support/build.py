@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+SANITIZER = os.environ.get("QUIRE_SANITIZER")  # set by scripts/sanitize
 
 
 def program(name):

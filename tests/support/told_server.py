@@ -24,6 +24,7 @@ THOUGHT_AND_CALLS = (
     '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>\n'
     '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>\n'
 )
+THOUGHT_AND_NO = "<think>No call.</think>No."  # without the thought, a mask would steer the model into an endless one
 FAILS_MIDWAY = "<repo_name>One two three four five"  # starts with ScriptedServer.NAN_TRIGGER
 
 

@@ -65,7 +65,9 @@ __device__ inline uint2 widen_e4m3(uint32_t codes) {
 #else
   // Ampere has no such instruction. A code's fields, moved into a float16's, read as 1/256 of its value.
   const auto widen = [](uint32_t high_bytes) {
-    uint32_t pair = (high_bytes & 0x80008000U) | (high_bytes >> 1 & 0x3f803f80U);
+    const uint32_t fields = high_bytes >> 1 & 0x3f803f80U;
+    const uint32_t nan = (fields + 0x00800080U) & 0x40004000U;  // only the NaN code carries, and so fills the exponent
+    uint32_t pair = (high_bytes & 0x80008000U) | fields | nan;
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00U));
     return pair;
   };
