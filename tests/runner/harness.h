@@ -26,8 +26,7 @@ struct Variant {
 inline constexpr Variant kCpu{"cpu_float32", Device::cpu, DType::f32, {}, 1e-8};
 inline constexpr Variant kCpuFp8{"cpu_fp8_cache", Device::cpu, DType::bf16, DType::e4m3, 0.002};
 inline constexpr Variant kCuda{"cuda_bfloat16", Device::cuda, DType::bf16, {}, 0.002};
-// The GPU's kernels differ in the last bit, which can move a cached FP8 value by a whole step of 6 to 12%.
-inline constexpr Variant kCudaFp8{"cuda_fp8_cache", Device::cuda, DType::bf16, DType::e4m3, 0.01};
+inline constexpr Variant kCudaFp8{"cuda_fp8_cache", Device::cuda, DType::bf16, DType::e4m3, 0.002};
 
 inline std::ostream& operator<<(std::ostream& out, const Variant& variant) { return out << variant.name; }
 

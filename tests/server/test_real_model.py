@@ -73,7 +73,9 @@ def test_l3_logit_rules_act_and_logprobs_stay_finite(real):
     assert tokens(logit_bias={"500": 1000}) == [500] * 3
     assert tokens(allowed_token_ids=[500, 600], logit_bias={"600": -100}) == [500] * 3
     masked = ask(real, guided_choice=["a"], temperature=1, top_k=1, logprobs=True, top_logprobs=3).logprobs.content[0]
-    assert [top.logprob for top in masked.top_logprobs][1:] == [-9999] * 2
+    # This server has a reasoning parser, so the mask also lets "<think>" begin.
+    assert {top.token for top in masked.top_logprobs[:2]} == {"a", "<"}
+    assert masked.top_logprobs[2].logprob == -9999
 
 
 def test_greedy_text_and_logprobs_agree_with_transformers(real):
