@@ -13,9 +13,7 @@ include(cmake/modules.cmake)
 
 # A folder comes after those that it includes.
 foreach(module base step jinja text grammar kv scheduler engine frontend server backend cpu cuda checkpoint layers models runner app)
-  if(EXISTS "${PROJECT_SOURCE_DIR}/src/${module}/CMakeLists.txt")
-    add_subdirectory(src/${module})
-  endif()
+  add_subdirectory(src/${module})
 endforeach()
 
 if(QUIRE_TESTS)
