@@ -3,6 +3,7 @@ project(quire VERSION 0.1.0 LANGUAGES CXX)
 
 option(QUIRE_CUDA "Build the CUDA back end if nvcc is found" ON)
 option(QUIRE_TESTS "Build the tests" ON)
+option(QUIRE_ONE_VARIANT "Compile attention for one format alone, to check quickly that it builds" OFF)
 set(QUIRE_CUDA_ARCHS "80;90a;100;120" CACHE STRING "GPU generations to carry machine code for")
 set(QUIRE_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 set(QUIRE_DEPS "${PROJECT_SOURCE_DIR}/.deps" CACHE PATH "Where scripts/fetch_deps.py put the libraries")
@@ -12,7 +13,7 @@ include(cmake/dependencies.cmake)
 include(cmake/modules.cmake)
 
 # A folder comes after those that it includes.
-foreach(module base step jinja text grammar kv scheduler engine frontend server backend cpu cuda checkpoint layers models runner app)
+foreach(module base step jinja text grammar kv scheduler engine frontend server backend cpu cuda selftest checkpoint layers models runner app)
   add_subdirectory(src/${module})
 endforeach()
 

@@ -56,10 +56,9 @@ target_compile_definitions(deps_xgrammar PUBLIC XGRAMMAR_ENABLE_CPPTRACE=0 XGRAM
 target_compile_options(deps_xgrammar PRIVATE -w)
 target_link_libraries(deps_xgrammar PUBLIC Threads::Threads)
 
-if(QUIRE_TESTS)
-  set(gtest "${QUIRE_DEPS}/xgrammar/3rdparty/googletest/googletest")
-  add_library(deps_gtest STATIC "${gtest}/src/gtest-all.cc" "${gtest}/src/gtest_main.cc")
-  target_include_directories(deps_gtest SYSTEM PUBLIC "${gtest}/include" PRIVATE "${gtest}")
-  target_compile_options(deps_gtest PRIVATE -O0)
-  target_link_libraries(deps_gtest PUBLIC Threads::Threads)
-endif()
+# `quire selftest` runs on it too. The linker takes gtest_main.cc only for a program that has no `main`.
+set(gtest "${QUIRE_DEPS}/xgrammar/3rdparty/googletest/googletest")
+add_library(deps_gtest STATIC "${gtest}/src/gtest-all.cc" "${gtest}/src/gtest_main.cc")
+target_include_directories(deps_gtest SYSTEM PUBLIC "${gtest}/include" PRIVATE "${gtest}")
+target_compile_options(deps_gtest PRIVATE -O0)
+target_link_libraries(deps_gtest PUBLIC Threads::Threads)

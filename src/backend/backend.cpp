@@ -5,6 +5,15 @@
 
 namespace quire {
 
+std::string_view format_as(KernelTier tier) {
+  switch (tier) {
+    case KernelTier::cpu: return "cpu";
+    case KernelTier::sm80: return "sm80";
+    case KernelTier::sm90: return "sm90";
+  }
+  return "unknown";
+}
+
 void Backend::gated_linear(const GatedLinearArgs& args) {
   linear({.in = args.in, .weight = args.weight, .out = args.scratch});
   silu_mul({.in = args.scratch, .out = args.out});

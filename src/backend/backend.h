@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "backend/batch.h"
 #include "backend/memory.h"
@@ -12,11 +13,17 @@
 
 namespace quire {
 
+// A set of kernels. sm80 is what an Ampere GPU can run, and every later one; sm90 adds Hopper's own instructions.
+enum class KernelTier : uint8_t { cpu, sm80, sm90 };
+
+std::string_view format_as(KernelTier tier);
+
 struct DeviceInfo {
   std::string name;  // for the log: "NVIDIA H200", or "CPU (AVX-512, 8 threads)"
   bool gpu = false;
   int capability = 0;  // a GPU's generation: 90 for Hopper
   int processors = 0;  // multiprocessors, or threads
+  KernelTier tier = KernelTier::cpu;
 };
 
 // A point in the device's queue. It can be recorded again and again.
@@ -54,6 +61,9 @@ class Backend {
   // Records the ops that `enqueue` calls, without running them. A device that gains nothing from graphs may keep
   // `enqueue` and call it at each replay.
   virtual Graph capture(std::function<void()> enqueue) = 0;
+
+  // How many kernels those ops launch. It may run them.
+  virtual int count_launches(const std::function<void()>& enqueue) = 0;
 
   // Kernel choice, at load. What no kernel supports throws Error with the reason.
   virtual Choice select(const LayerDesc& layer) const = 0;

@@ -81,13 +81,18 @@ struct AttentionDesc {
   int heads = 0;
   int kv_heads = 0;  // divides `heads`
   int head_size = 0;
-  DType dtype = DType::bf16;        // of queries
-  DType cache_dtype = DType::bf16;  // `dtype` or E4M3
-  int block_tokens = 0;
+  DType dtype = DType::bf16;        // the model's type
+  DType cache_dtype = DType::bf16;  // `dtype`, E4M3 or E5M2
+  int block_tokens = 0;             // given 0, `select` chooses
+  int window = 0;                   // if not 0, a token sees only this many positions, its own the last of them
+  bool fp8_queries = false;
+
+  DType query_dtype() const { return fp8_queries ? DType::e4m3 : dtype; }
+  bool operator==(const AttentionDesc&) const = default;
 };
 
 struct AttentionChoice {
-  AttentionDesc layer;
+  AttentionDesc layer;     // with its block size
   int64_t page_bytes = 0;  // one block of one layer; opaque above the back end
   std::string kernel;      // for the log
 };
@@ -95,8 +100,9 @@ struct AttentionChoice {
 // One layer's pages: block b starts at b * page_bytes. Slots that nothing has written may hold any bits.
 struct CacheLayer {
   void* pages = nullptr;
-  float k_scale = 1;  // an E4M3 cache holds k / k_scale; a wide one ignores both scales
+  float k_scale = 1;  // an FP8 cache holds k / k_scale; a wide one ignores both scales
   float v_scale = 1;
+  float q_scale = 1;  // likewise for FP8 queries
 };
 
 }  // namespace quire

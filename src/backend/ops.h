@@ -36,7 +36,7 @@ struct TakeRowsArgs {
   Tensor out;
 };
 
-// From the model's type to an FP8 format. Every cast to E4M3, in any op, saturates at 448 and keeps a NaN.
+// From the model's type to an FP8 format. Every cast to FP8, in any op, saturates and keeps a NaN.
 struct QuantizeArgs {
   Tensor in;
   Activation out;  // `wide` is not used, and may be `in`
@@ -74,6 +74,13 @@ struct GatedLinearArgs {
 
 // Normalizes each query and key head if weights are given, rotates them, and stores keys and values in their slots.
 // Channel i pairs with channel i + head_size / 2, and turns by the float32 product position * frequencies[i].
+//
+// Two further steps, in this order, make keys and queries round better to FP8. Neither changes what `attend` gives in
+// exact arithmetic, except that offsets shift all of a query's scores alike, which a soft cap or a sink would notice.
+// 1. `key_offsets` is subtracted from each rotated key.
+// 2. With `mix`, an orthonormal Hadamard transform spreads large channels over each query and key head. With b the
+//    largest power of two that divides head_size / 2: for d = 1, 2, .. b / 2 within each aligned run of b channels, and
+//    for d = head_size / 2, channels (i, i + d) become their (sum, difference); then all are divided by sqrt(2 b).
 struct RopeStoreArgs {
   AttentionDesc layer;
   Batch batch;
@@ -82,8 +89,10 @@ struct RopeStoreArgs {
   const float* q_norm = nullptr;       // [head_size] each, RMS norm weights; both or neither
   const float* k_norm = nullptr;
   float eps = 0;
+  const float* key_offsets = nullptr;  // [kv_heads, head_size], or null
+  bool mix = false;
   CacheLayer cache;
-  Tensor q;  // out: [tokens, heads * head_size]
+  Tensor q;  // out: [tokens, heads * head_size] of layer.query_dtype()
 };
 
 // Shares out a step's attention work from the device-side lengths. Runs once a step, for all layers of this shape.
@@ -93,13 +102,16 @@ struct PlanAttentionArgs {
   void* workspace = nullptr;  // `attention_workspace` bytes, zeroed once when allocated
 };
 
-// out = softmax(scale * q k^T) v, where the token at position p sees the cached positions 0 to p.
+// out = softmax(scale * q k^T) v, where the token at position p sees the cached positions 0 to p, or the last
+// `layer.window` of them. Blocks that lie wholly before a sequence's earliest window are not read.
 struct AttendArgs {
   AttentionDesc layer;
   Batch batch;
   RowTables tables;
   Tensor q;
   float scale = 1;
+  float soft_cap = 0;            // if not 0, a scaled score s becomes soft_cap * tanh(s / soft_cap)
+  const float* sinks = nullptr;  // [heads], or null: one more score, neither scaled nor capped, whose value is zero
   CacheLayer cache;
   void* workspace = nullptr;  // as `plan_attention` left it
   Activation out;

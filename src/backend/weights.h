@@ -12,7 +12,10 @@
 namespace quire {
 
 // Every scale multiplies on dequantization: real = stored * scale.
-enum class WeightFormat : uint8_t { wide, fp8_tensor, fp8_channel };
+enum class WeightFormat : uint8_t { wide, fp8_tensor, fp8_channel, fp8_block };
+
+// The side of fp8_block's squares, and the length of fp8_group's runs. The last of either may be cut short.
+inline constexpr int kScaleGroup = 128;
 
 // What a consumer wants its producer to write.
 struct ActFormat {
@@ -20,6 +23,7 @@ struct ActFormat {
     wide,        // the model's type
     fp8_static,  // E4M3 of x / scale
     fp8_token,   // E4M3 of x / s, where s = max(largest |x| of the row, kMinAmax) / 448; a NaN does not count in s
+    fp8_group,   // the same, with an s for each run of kScaleGroup channels
   };
   Kind kind = wide;
   float scale = 1;  // fp8_static only
@@ -27,10 +31,10 @@ struct ActFormat {
 
 inline constexpr float kMinAmax = 1e-12F;  // keeps a scale above zero for a row of zeros
 
-// [tokens, width]. A producer fills `values`, and `scales` for fp8_token.
+// [tokens, width]. A producer fills `values`, and `scales` for fp8_token and fp8_group.
 struct Activation {
   Tensor values;
-  float* scales = nullptr;  // [tokens]
+  float* scales = nullptr;  // [tokens], or [tokens, ceil(width / kScaleGroup)]
   // Room for the same shape in the model's type, given whenever the format is not `wide`. A producer that cannot
   // quantize in one pass goes through it. Its contents are unspecified afterwards.
   Tensor wide;
@@ -43,13 +47,16 @@ struct LayerDesc {
   int64_t inputs = 0;
   DType dtype = DType::bf16;  // the model's type: of wide weights and inputs, and of the output
   WeightFormat weights = WeightFormat::wide;
-  ActFormat input;     // wide exactly when the weights are
+  ActFormat input;     // what the checkpoint asks for; wide if the weights are, and for FP8 weights alone
   bool gated = false;  // for `gated_linear`: the first half of the outputs is the gate
 };
 
 struct Choice {
   LayerDesc layer;
-  ActFormat input;     // what the kernel takes
+  // What the kernel takes. It is `layer.input` or, where the device has no kernel for that, something more exact:
+  // fp8_group or wide.
+  ActFormat input;
+  int64_t bytes = 0;   // at most what `pack` will allocate, and close to it
   std::string kernel;  // for the log
 };
 
@@ -58,11 +65,12 @@ struct Choice {
 // ActFormat::fp8_token scales one.
 struct WeightPart {
   Tensor values;
-  std::vector<float> scales;  // E4M3 only: one, or one a row
+  std::vector<float> scales;  // E4M3 only: one, one a row, or [ceil(rows / 128), ceil(cols / 128)] for fp8_block
   Tensor bias;                // [1, rows] of any wide type, or empty
 };
 
-// The matrices that are fused into one layer, in order of output. Each keeps its own scales.
+// The matrices that are fused into one layer, in order of output. Each keeps its own scales, and its blocks start at
+// its own first row. In an fp8_channel layer a part may have a single scale.
 using WeightShard = std::span<const WeightPart>;
 
 // The layout of the buffers is the back end's own business.

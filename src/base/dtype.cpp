@@ -57,6 +57,7 @@ std::string_view format_as(DType type) {
     case DType::f16: return "float16";
     case DType::bf16: return "bfloat16";
     case DType::e4m3: return "fp8_e4m3";
+    case DType::e5m2: return "fp8_e5m2";
     case DType::i32: return "int32";
   }
   return "unknown";
@@ -77,6 +78,8 @@ float e4m3_to_float(uint8_t bits) {
   return bits & 0x80U ? -widen<3, 7>(magnitude) : widen<3, 7>(magnitude);
 }
 
+float e5m2_to_float(uint8_t bits) { return f16_to_float(bits << 8); }
+
 uint16_t float_to_f16(float value) {
   if (std::isnan(value)) return 0x7e00;
   return (std::signbit(value) ? 0x8000 : 0) | narrow<10, 15>(std::min(std::abs(value), 65536.0F));
@@ -93,12 +96,18 @@ uint8_t float_to_e4m3(float value) {
   return (std::signbit(value) ? 0x80 : 0) | narrow<3, 7>(std::min(std::abs(value), kE4m3Max));
 }
 
+uint8_t float_to_e5m2(float value) {
+  if (std::isnan(value)) return 0x7f;
+  return (std::signbit(value) ? 0x80 : 0) | narrow<2, 15>(std::min(std::abs(value), kE5m2Max));
+}
+
 void to_floats(const void* source, DType type, std::span<float> values) {
   QUIRE_CHECK(type != DType::i32);
   switch (type) {
     case DType::f16: return read_all<uint16_t>(source, values, [](uint16_t bits) { return f16_to_float(bits); });
     case DType::bf16: return read_all<uint16_t>(source, values, [](uint16_t bits) { return bf16_to_float(bits); });
     case DType::e4m3: return read_all<uint8_t>(source, values, [](uint8_t bits) { return e4m3_to_float(bits); });
+    case DType::e5m2: return read_all<uint8_t>(source, values, [](uint8_t bits) { return e5m2_to_float(bits); });
     default: return read_all<float>(source, values, [](float value) { return value; });
   }
 }
@@ -109,6 +118,7 @@ void from_floats(std::span<const float> values, DType type, void* destination) {
     case DType::f16: return write_all(values, destination, [](float value) { return float_to_f16(value); });
     case DType::bf16: return write_all(values, destination, [](float value) { return float_to_bf16(value); });
     case DType::e4m3: return write_all(values, destination, [](float value) { return float_to_e4m3(value); });
+    case DType::e5m2: return write_all(values, destination, [](float value) { return float_to_e5m2(value); });
     default: return write_all(values, destination, [](float value) { return value; });
   }
 }

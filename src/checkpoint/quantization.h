@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -52,6 +53,7 @@ std::vector<float> read_scales(const Checkpoint& checkpoint, std::string_view na
 struct KvScales {
   float k = 1;
   float v = 1;
+  std::optional<float> q;  // for FP8 queries
   std::string source;  // for the log, alike for all layers: "k_scale and v_scale", "kv_scale"; empty if none is stored
   std::vector<std::string> tensors;  // the full names that were read
 };

@@ -71,6 +71,8 @@ class CpuBackend final : public Backend {
 
   const DeviceInfo& info() const override { return info_; }
 
+  int count_launches(const std::function<void()>& /*enqueue*/) override { fail("the CPU cannot count launches"); }
+
   MemoryUse memory() const override {
     MemoryUse use = system_memory();
     use.allocated = allocated_;

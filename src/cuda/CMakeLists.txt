@@ -4,12 +4,28 @@ if(NOT QUIRE_CUDA)
 endif()
 
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
-quire_module(cuda USES backend LIBRARIES CUDA::cudart_static ${CMAKE_DL_LIBS} EXCLUDE "/(absent\\.cpp|sm90/.*)$")
+if(QUIRE_ONE_VARIANT)
+  add_compile_definitions(QUIRE_ONE_VARIANT)
+endif()
 
-# Hopper's own instructions compile for no other generation.
+# The sm80 tier and the host's code. For Hopper this tier is compiled from Ampere's PTX, so that `--kernel-tier sm80`
+# runs there just what an Ampere GPU would.
+quire_module(cuda USES backend LIBRARIES CUDA::cudart_static ${CMAKE_DL_LIBS} EXCLUDE "/(absent\\.cpp|sm90/.*)$")
+set_target_properties(quire_cuda PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_definitions(quire_cuda PRIVATE QUIRE_TIER=sm80)
+foreach(arch ${QUIRE_CUDA_ARCHS})
+  set(code "arch=compute_${arch},code=sm_${arch}")
+  if(arch MATCHES "^90")
+    set(code "arch=compute_80,code=sm_90")
+  endif()
+  target_compile_options(quire_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=${code}>")
+endforeach()
+
+# The sm90 tier: Hopper's own kernels, and those of the others that gain from its FP8 conversions.
 file(GLOB sm90_sources CONFIGURE_DEPENDS sm90/*.cu)
-add_library(quire_cuda_sm90 OBJECT ${sm90_sources})
+add_library(quire_cuda_sm90 OBJECT ${sm90_sources} common/activations.cu common/rope.cu)
 set_target_properties(quire_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+target_compile_definitions(quire_cuda_sm90 PRIVATE QUIRE_TIER=sm90)
 target_include_directories(quire_cuda_sm90 PRIVATE "${PROJECT_BINARY_DIR}/visible/cuda")
 target_link_libraries(quire_cuda_sm90 PRIVATE quire_backend)
 target_sources(quire_cuda PRIVATE $<TARGET_OBJECTS:quire_cuda_sm90>)

@@ -33,7 +33,16 @@ class EventFence final : public Fence {
   Event event_ = make_event();
 };
 
-DeviceInfo open_device() {
+KernelTier choose_tier(const cudaDeviceProp& gpu, std::optional<KernelTier> wanted) {
+  const KernelTier best = gpu.major == 9 ? KernelTier::sm90 : KernelTier::sm80;
+  if (wanted && wanted != best && wanted != KernelTier::sm80) {
+    fail("the {} (compute capability {}.{}) cannot run kernel tier {}: its best is {}", gpu.name, gpu.major, gpu.minor,
+         *wanted, best);
+  }
+  return wanted.value_or(best);
+}
+
+DeviceInfo open_device(const Options& options) {
   if (!available()) fail("no NVIDIA GPU was found: check the driver and CUDA_VISIBLE_DEVICES, or pass --device cpu");
   int driver = 0;
   check(cudaDriverGetVersion(&driver), "asking for the driver's version");
@@ -57,13 +66,14 @@ DeviceInfo open_device() {
   return {.name = properties.name,
           .gpu = true,
           .capability = properties.major * 10 + properties.minor,
-          .processors = properties.multiProcessorCount};
+          .processors = properties.multiProcessorCount,
+          .tier = choose_tier(properties, options.tier)};
 }
 
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const Options& options)
-      : attention_(info_.processors, info_.capability == 90 && options.sm90, stream()) {
+      : info_(open_device(options)), attention_(info_, options.short_sums, stream()) {
     gemm_.emplace(*this, stream());
   }
 
@@ -120,20 +130,15 @@ class CudaBackend final : public Backend {
 
   std::unique_ptr<Fence> make_fence() override { return std::make_unique<EventFence>(stream()); }
 
-  Graph capture(std::function<void()> enqueue) override {
-    cudaGraph_t recorded = nullptr;
-    check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "capturing a graph");
-    try {
-      enqueue();
-    } catch (...) {
-      if (cudaStreamEndCapture(stream(), &recorded) == cudaSuccess) cudaGraphDestroy(recorded);
-      throw;
-    }
-    check(cudaStreamEndCapture(stream(), &recorded), "capturing a graph");
-    const Owned<cudaGraph_t, cudaGraphDestroy> owner(recorded);
+  int count_launches(const std::function<void()>& enqueue) override {
+    size_t nodes = 0;
+    check(cudaGraphGetNodes(record(enqueue).get(), nullptr, &nodes), "counting a graph's kernels");
+    return static_cast<int>(nodes);
+  }
 
+  Graph capture(std::function<void()> enqueue) override {
     cudaGraphExec_t made = nullptr;
-    check(cudaGraphInstantiate(&made, recorded), "building a graph");
+    check(cudaGraphInstantiate(&made, record(enqueue).get()), "building a graph");
     const std::shared_ptr<CUgraphExec_st> graph(made, Destroy<cudaGraphExecDestroy>());
     check(cudaGraphUpload(made, stream()), "uploading a graph");  // or its first replay would pay for it
     return [this, graph] { check(cudaGraphLaunch(graph.get(), stream()), "launching a graph"); };
@@ -151,11 +156,11 @@ class CudaBackend final : public Backend {
   void scatter(const ScatterArgs& args) override { launch(args, stream()); }
   void gather_inputs(const GatherInputsArgs& args) override { launch(args, stream()); }
   void take_rows(const TakeRowsArgs& args) override { launch(args, stream()); }
-  void quantize(const QuantizeArgs& args) override { launch(args, stream()); }
-  void add_norm(const AddNormArgs& args) override { launch(args, stream()); }
+  void quantize(const QuantizeArgs& args) override { on_tier(args); }
+  void add_norm(const AddNormArgs& args) override { on_tier(args); }
   void linear(const LinearArgs& args) override { gemm_->run(args); }
-  void silu_mul(const SiluMulArgs& args) override { launch(args, 1, stream()); }
-  void rope_store(const RopeStoreArgs& args) override { launch(args, stream()); }
+  void silu_mul(const SiluMulArgs& args) override { on_tier(args, 1.0F); }
+  void rope_store(const RopeStoreArgs& args) override { on_tier(args); }
   void plan_attention(const PlanAttentionArgs& args) override { attention_.plan(args); }
   void adjust_logits(const AdjustLogitsArgs& args) override { launch(args, stream()); }
   void sample(const SampleArgs& args) override { launch(args, info_.processors, stream()); }
@@ -164,12 +169,11 @@ class CudaBackend final : public Backend {
   void gated_linear(const GatedLinearArgs& args) override {
     if (args.weight->up_ratio == 0) return Backend::gated_linear(args);
     gemm_->run({.in = args.in, .weight = args.weight, .out = args.scratch}, true);
-    launch(SiluMulArgs{.in = args.scratch, .out = args.out}, args.weight->up_ratio, stream());
+    on_tier(SiluMulArgs{.in = args.scratch, .out = args.out}, args.weight->up_ratio);
   }
 
   void attend(const AttendArgs& args) override {
-    if (args.out.format.kind != ActFormat::fp8_token) return attention_.attend(args);
-    // A token's scale depends on all its heads, which different blocks compute.
+    if (Attention::can_write(args.layer, args.out.format)) return attention_.attend(args);
     AttendArgs wide = args;
     wide.out = {.values = args.out.wide};
     attention_.attend(wide);
@@ -180,7 +184,25 @@ class CudaBackend final : public Backend {
   cudaStream_t stream() const { return stream_.get(); }
   void finish() const { check(cudaStreamSynchronize(stream()), "running kernels"); }
 
-  DeviceInfo info_ = open_device();
+  template <class... Args>
+  void on_tier(const Args&... args) const {
+    info_.tier == KernelTier::sm90 ? sm90::launch(args..., stream()) : sm80::launch(args..., stream());
+  }
+
+  Owned<cudaGraph_t, cudaGraphDestroy> record(const std::function<void()>& enqueue) const {
+    cudaGraph_t recorded = nullptr;
+    check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "capturing a graph");
+    try {
+      enqueue();
+    } catch (...) {
+      if (cudaStreamEndCapture(stream(), &recorded) == cudaSuccess) cudaGraphDestroy(recorded);
+      throw;
+    }
+    check(cudaStreamEndCapture(stream(), &recorded), "capturing a graph");
+    return Owned<cudaGraph_t, cudaGraphDestroy>(recorded);
+  }
+
+  DeviceInfo info_;
   int64_t allocated_ = 0;
   int64_t total_ = CudaBackend::memory().total;
   Stream stream_ = make_stream();

@@ -1,13 +1,17 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "backend/backend.h"
 
 namespace quire::cuda {
 
 struct Options {
-  bool sm90 = true;  // false keeps a Hopper GPU to the kernels that the others run, to test those
+  std::optional<KernelTier> tier;  // empty: the best that the GPU can run
+  // For the test that shows why not: attention with FP8 queries leaves its sums in the tensor cores. Only for heads of
+  // 128 and an E4M3 cache.
+  bool short_sums = false;
 };
 
 // Whether this build has CUDA and the machine has an NVIDIA GPU. One that cannot be used, say for an old driver,

@@ -48,7 +48,8 @@ Attention::Attention(Loader& loader, const std::string& name, const AttentionGro
       layer_(layer),
       qkv_(loader, qkv_spec(loader.checkpoint().config(), name)),
       out_(loader, out_spec(loader.checkpoint().config(), name)),
-      eps_(loader.checkpoint().config().eps) {
+      eps_(loader.checkpoint().config().eps),
+      fused_(loader.precision().fusion.attention) {
   const AttentionDesc& shape = group.choice().layer;
   if (qk_norm) {
     q_norm_ = loader.upload(name + ".q_norm.weight", {shape.head_size}, DType::f32);
@@ -79,14 +80,16 @@ Tensor Attention::operator()(Pass& pass, const Activation& x) const {
                            .cache = cache,
                            .q = q});
   const Activation mixed = out_.input_in(pass, pass.scratch.input);
-  pass.backend.attend({.layer = shape,
-                       .batch = pass.batch,
-                       .tables = pass.tables,
-                       .q = q,
-                       .scale = 1 / std::sqrt(static_cast<float>(shape.head_size)),
-                       .cache = cache,
-                       .workspace = pass.attention_workspace,
-                       .out = mixed});
+  pass.produce(mixed, fused_, [&](const Activation& to) {
+    pass.backend.attend({.layer = shape,
+                         .batch = pass.batch,
+                         .tables = pass.tables,
+                         .q = q,
+                         .scale = 1 / std::sqrt(static_cast<float>(shape.head_size)),
+                         .cache = cache,
+                         .workspace = pass.attention_workspace,
+                         .out = to});
+  });
   return out_(pass, mixed, pass.scratch.delta);
 }
 

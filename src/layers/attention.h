@@ -39,6 +39,7 @@ class Attention {
   Buffer q_norm_;
   Buffer k_norm_;
   float eps_;
+  bool fused_;
   float k_scale_ = 1;
   float v_scale_ = 1;
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -11,12 +12,21 @@
 
 namespace quire {
 
+// Which ops write FP8 themselves for the product that follows. The others write 16 bits, for a `quantize` to convert.
+struct Fusion {
+  bool attention = true;
+  bool norm = true;
+  bool activation = true;
+};
+
 // The formats that a model is to run in.
 struct Precision {
   DType dtype = DType::bf16;
   DType cache_dtype = DType::bf16;
-  int block_tokens = 0;
-  bool quantize_fp8 = false;  // 16-bit matrices become FP8 by channel, with inputs by token
+  int block_tokens = 0;             // 0: the back end's choice
+  bool quantize_fp8 = false;        // 16-bit matrices become FP8 by channel, with inputs by token
+  std::optional<bool> fp8_queries;  // empty: where the checkpoint has scales for them and they are faster
+  Fusion fusion;
 };
 
 // What layers load themselves through. It keeps account of the tensors that they take and the kernels that they get.

@@ -27,14 +27,17 @@ Linear::Spec down_spec(const ModelConfig& config, const std::string& name) {
 
 GatedMlp::GatedMlp(Loader& loader, const std::string& name)
     : gate_up_(loader, gate_up_spec(loader.checkpoint().config(), name)),
-      down_(loader, down_spec(loader.checkpoint().config(), name)) {}
+      down_(loader, down_spec(loader.checkpoint().config(), name)),
+      fused_(loader.precision().fusion.activation) {}
 
 Tensor GatedMlp::operator()(Pass& pass, const Activation& x) const {
   const Activation gated = down_.input_in(pass, pass.scratch.gated);
-  pass.backend.gated_linear({.in = x,
-                             .weight = &gate_up_.weight(),
-                             .scratch = pass.rows(pass.scratch.projected, gate_up_.outputs()),
-                             .out = gated});
+  pass.produce(gated, fused_, [&](const Activation& to) {
+    pass.backend.gated_linear({.in = x,
+                               .weight = &gate_up_.weight(),
+                               .scratch = pass.rows(pass.scratch.projected, gate_up_.outputs()),
+                               .out = to});
+  });
   return down_(pass, gated, pass.scratch.delta);
 }
 

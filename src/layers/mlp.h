@@ -17,6 +17,7 @@ class GatedMlp {
  private:
   Linear gate_up_;
   Linear down_;
+  bool fused_;
 };
 
 }  // namespace quire

@@ -10,7 +10,7 @@ InputBuffer::InputBuffer(Backend& backend, DType dtype, int tokens, int64_t widt
     : dtype_(dtype),
       wide_(backend.allocate(tokens * width * size_of(dtype))),
       fp8_(backend.allocate(tokens * width)),
-      scales_(backend.allocate(tokens * int64_t{sizeof(float)})) {}
+      scales_(backend.allocate(tokens * ceil_div(width, kScaleGroup) * int64_t{sizeof(float)})) {}
 
 Activation InputBuffer::view(ActFormat format, int tokens, int64_t width) const {
   const Tensor wide = wide_.view(dtype_, tokens, width);

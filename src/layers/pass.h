@@ -46,6 +46,14 @@ struct Scratch {
 struct Pass {
   Tensor rows(const Buffer& buffer, int64_t width) const { return buffer.view(scratch.dtype, batch.tokens, width); }
 
+  // Has `op` fill `out`: by itself if `fused`, and else through the model's type.
+  template <class Op>
+  void produce(const Activation& out, bool fused, Op op) const {
+    if (fused || out.format.kind == ActFormat::wide) return op(out);
+    op(Activation{.values = out.wide});
+    backend.quantize({.in = out.wide, .out = out});
+  }
+
   Backend& backend;
   const Scratch& scratch;
   Batch batch;

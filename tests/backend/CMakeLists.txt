@@ -1,5 +1,2 @@
-quire_test(backend SOURCES device.cpp fixture.cpp paged_model.cpp reference.cpp rules_reference.cpp
-           USES backend cpu cuda)
-
-# Most of the suite's time goes to making inputs and computing references.
-set_source_files_properties(device.cpp paged_model.cpp reference.cpp PROPERTIES COMPILE_OPTIONS -O2)
+# The op suite of `quire selftest`, on every back end that this machine has.
+quire_test(backend USES selftest_cases)

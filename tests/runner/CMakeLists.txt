@@ -1,1 +1,1 @@
-quire_test(runner SOURCES harness.cpp tiny_llama.cpp ../backend/rules_reference.cpp USES app checkpoint cuda engine)
+quire_test(runner SOURCES harness.cpp tiny_llama.cpp USES app checkpoint cuda engine selftest)

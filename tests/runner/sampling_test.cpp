@@ -5,10 +5,10 @@
 #include <functional>
 #include <iterator>
 
-#include "backend/rules_reference.h"
 #include "base/math.h"
 #include "runner/harness.h"
 #include "runner/tiny_llama.h"
+#include "selftest/rules_reference.h"
 
 namespace quire {
 namespace {

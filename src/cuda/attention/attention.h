@@ -4,26 +4,36 @@
 
 #include <cstdint>
 
-#include "backend/ops.h"
+#include "backend/backend.h"
 
 namespace quire::cuda {
 
 // Paged attention: what it can run, and which kernels run it.
 class Attention {
  public:
-  // With `sm90`, prefill runs on Hopper's own instructions.
-  Attention(int processors, bool sm90, cudaStream_t stream) : processors_(processors), sm90_(sm90), stream_(stream) {}
+  // For `short_sums`, see Options.
+  Attention(const DeviceInfo& device, bool short_sums, cudaStream_t stream)
+      : processors_(device.processors),
+        sm90_(device.tier == KernelTier::sm90),
+        short_sums_(short_sums),
+        stream_(stream) {}
 
   AttentionChoice select(const AttentionDesc& layer) const;
   int64_t workspace(const AttentionDesc& layer, int seqs, int tokens) const;
 
   void plan(const PlanAttentionArgs& args) const;
-  // The output is wide or fp8_static.
+
+  // Not where a scale depends on several heads, which different blocks compute.
+  static bool can_write(const AttentionDesc& layer, ActFormat format) {
+    return format.kind == ActFormat::fp8_group ? layer.head_size % kScaleGroup == 0
+                                               : format.kind != ActFormat::fp8_token;
+  }
   void attend(const AttendArgs& args) const;
 
  private:
   int processors_;
   bool sm90_;
+  bool short_sums_;
   cudaStream_t stream_;
 };
 

@@ -2,7 +2,7 @@
 #include "cuda/common/device.cuh"
 #include "cuda/common/kernels.h"
 
-namespace quire::cuda {
+namespace quire::cuda::QUIRE_TIER {
 namespace {
 
 // Writes token blockIdx.x of `out` from `produce(i)`, its i-th Vec. A row may be shared among gridDim.y blocks, unless
@@ -106,4 +106,4 @@ void launch(const SiluMulArgs& args, float factor, cudaStream_t stream) {
   run("launching silu_mul", silu_mul_kernel, spread(args.out), stream, args, factor);
 }
 
-}  // namespace quire::cuda
+}  // namespace quire::cuda::QUIRE_TIER

@@ -15,15 +15,25 @@ bool has_machine_code();
 void launch(const ScatterArgs& args, cudaStream_t stream);
 void launch(const GatherInputsArgs& args, cudaStream_t stream);
 void launch(const TakeRowsArgs& args, cudaStream_t stream);
-void launch(const QuantizeArgs& args, cudaStream_t stream);
-void launch(const AddNormArgs& args, cudaStream_t stream);
-void launch(const SiluMulArgs& args, float factor, cudaStream_t stream);  // the product is multiplied by `factor`
-void launch(const RopeStoreArgs& args, cudaStream_t stream);
-
 void launch(const AdjustLogitsArgs& args, cudaStream_t stream);
 void launch(const ScoreArgs& args, cudaStream_t stream);
 
 int64_t sample_workspace(int rows);
 void launch(const SampleArgs& args, int processors, cudaStream_t stream);
+
+// These convert to FP8, so their sources are compiled once for each tier, into namespace QUIRE_TIER.
+namespace sm80 {
+void launch(const QuantizeArgs& args, cudaStream_t stream);
+void launch(const AddNormArgs& args, cudaStream_t stream);
+void launch(const SiluMulArgs& args, float factor, cudaStream_t stream);  // the product is multiplied by `factor`
+void launch(const RopeStoreArgs& args, cudaStream_t stream);
+}  // namespace sm80
+
+namespace sm90 {
+void launch(const QuantizeArgs& args, cudaStream_t stream);
+void launch(const AddNormArgs& args, cudaStream_t stream);
+void launch(const SiluMulArgs& args, float factor, cudaStream_t stream);
+void launch(const RopeStoreArgs& args, cudaStream_t stream);
+}  // namespace sm90
 
 }  // namespace quire::cuda

@@ -3,7 +3,7 @@
 #include "cuda/common/kernels.h"
 #include "cuda/common/pages.h"
 
-namespace quire::cuda {
+namespace quire::cuda::QUIRE_TIER {
 namespace {
 
 constexpr int kMaxPairs = 128;
@@ -86,4 +86,4 @@ void launch(const RopeStoreArgs& args, cudaStream_t stream) {
       Pages(layer, args.cache.pages));
 }
 
-}  // namespace quire::cuda
+}  // namespace quire::cuda::QUIRE_TIER

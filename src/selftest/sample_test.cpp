@@ -3,8 +3,8 @@
 #include <set>
 #include <vector>
 
-#include "backend/fixture.h"
 #include "backend/random.h"
+#include "selftest/fixture.h"
 
 namespace quire::test {
 namespace {

@@ -6,8 +6,8 @@
 #include <set>
 #include <vector>
 
-#include "backend/fixture.h"
-#include "backend/rules_reference.h"
+#include "selftest/fixture.h"
+#include "selftest/rules_reference.h"
 
 namespace quire::test {
 namespace {

@@ -2,8 +2,8 @@
 #include <cmath>
 #include <vector>
 
-#include "backend/fixture.h"
 #include "base/error.h"
+#include "selftest/fixture.h"
 
 // The ops that go by token: norms, casts and matrix products.
 namespace quire::test {

@@ -2,8 +2,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "backend/fixture.h"
 #include "base/error.h"
+#include "selftest/fixture.h"
 
 // Memory, and the ops that keep the row tables.
 namespace quire::test {

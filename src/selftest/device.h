@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "backend/reference.h"
+#include "selftest/reference.h"
 
 namespace quire::test {
 

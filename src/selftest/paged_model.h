@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/device.h"
+#include "selftest/device.h"
 
 namespace quire::test {
 

@@ -5,7 +5,7 @@
 #include <set>
 #include <vector>
 
-#include "backend/fixture.h"
+#include "selftest/fixture.h"
 
 namespace quire::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "backend/reference.h"
+#include "selftest/reference.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "backend/fixture.h"
+#include "selftest/fixture.h"
 
 #include <algorithm>
 #include <cctype>
@@ -23,7 +23,8 @@ std::vector<Target> backends() {
     result.push_back({name, [set] { return cpu::make_backend({.threads = 3, .instruction_set = set}); }});
   }
   result.push_back({"cuda", [] { return cuda::available() ? cuda::make_backend() : nullptr; }});
-  result.push_back({"cuda_sm80", [] { return cuda::available() ? cuda::make_backend({.sm90 = false}) : nullptr; }});
+  result.push_back(
+      {"cuda_sm80", [] { return cuda::available() ? cuda::make_backend({.tier = KernelTier::sm80}) : nullptr; }});
   return result;
 }
 

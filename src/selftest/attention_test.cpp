@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "backend/fixture.h"
-#include "backend/paged_model.h"
 #include "base/error.h"
+#include "selftest/fixture.h"
+#include "selftest/paged_model.h"
 
 namespace quire::test {
 namespace {

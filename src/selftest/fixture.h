@@ -8,7 +8,7 @@
 #include <ostream>
 #include <string>
 
-#include "backend/device.h"
+#include "selftest/device.h"
 
 namespace quire::test {
 

@@ -1,4 +1,4 @@
-#include "backend/rules_reference.h"
+#include "selftest/rules_reference.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "backend/device.h"
+#include "selftest/device.h"
 
 #include <fmt/format.h>
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/reference.h"
+#include "selftest/reference.h"
 
 // What `adjust_logits` promises, in plain float64.
 namespace quire::test {

@@ -1,4 +1,4 @@
-#include "backend/paged_model.h"
+#include "selftest/paged_model.h"
 
 #include <fmt/format.h>
 

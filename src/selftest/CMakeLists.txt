@@ -1,0 +1,8 @@
+quire_module(selftest USES backend cpu cuda EXCLUDE "_test\\.cpp$")
+target_link_libraries(quire_selftest PUBLIC deps_gtest)
+
+# The cases register themselves, so a program must link each of these objects.
+file(GLOB cases CONFIGURE_DEPENDS *_test.cpp)
+add_library(quire_selftest_cases OBJECT ${cases})
+target_link_libraries(quire_selftest_cases PUBLIC quire_selftest)
+target_compile_options(quire_selftest_cases PRIVATE -Og)
