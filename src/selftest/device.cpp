@@ -6,6 +6,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/math.h"
+
 namespace quire::test {
 namespace {
 
@@ -67,6 +69,32 @@ bool compare(const std::string& what, const Matrix& got, const Matrix& want, con
   return false;
 }
 
+bool has_scales(ActFormat format) { return format.kind == ActFormat::fp8_token || format.kind == ActFormat::fp8_group; }
+
+// How many channels of a row share a scale.
+int64_t run_length(ActFormat format, int64_t cols) { return format.kind == ActFormat::fp8_group ? kScaleGroup : cols; }
+
+template <class Span>
+Span run_of(Span row, ActFormat format, int64_t index) {
+  const int64_t length = run_length(format, std::ssize(row));
+  return row.subspan(index * length, std::min(length, std::ssize(row) - index * length));
+}
+
+// The scales that `format` gives these values: [rows, runs].
+Matrix scales_for(const Matrix& values, ActFormat format) {
+  Matrix scales(values.rows, ceil_div(values.cols, run_length(format, values.cols)), format.scale);
+  for (int64_t row = 0; has_scales(format) && row < scales.rows; ++row) {
+    for (int64_t run = 0; run < scales.cols; ++run) scales[row][run] = token_scale(run_of(values[row], format, run));
+  }
+  return scales;
+}
+
+Tensor scales_of(const Activation& activation) {
+  const Tensor& values = activation.values;
+  return {activation.scales, DType::f32, values.rows,
+          ceil_div(values.cols, run_length(activation.format, values.cols))};
+}
+
 }  // namespace
 
 double tolerance(DType type) {
@@ -82,8 +110,13 @@ bool expect_close(const std::string& what, const Matrix& got, const Matrix& want
 }
 
 std::string describe(ActFormat format) {
-  if (format.kind == ActFormat::wide) return "wide";
-  return format.kind == ActFormat::fp8_static ? "fp8_static" : "fp8_token";
+  switch (format.kind) {
+    case ActFormat::wide: return "wide";
+    case ActFormat::fp8_static: return "fp8_static";
+    case ActFormat::fp8_token: return "fp8_token";
+    case ActFormat::fp8_group: return "fp8_group";
+  }
+  return "unknown";
 }
 
 std::vector<std::byte> encode(ConstRow values, DType type) {
@@ -117,14 +150,17 @@ Tensor Device::input(const Matrix& values, DType type) {
 Activation Device::input(Matrix& values, DType type, ActFormat format) {
   if (format.kind == ActFormat::wide) return {.values = input(values, type)};
   Matrix stored = values;
-  std::vector<float> scales(values.rows, format.scale);
-  for (int64_t row = 0; row < values.rows; ++row) {
-    if (format.kind == ActFormat::fp8_token) scales[row] = token_scale(values[row]);
-    round_all(values[row], DType::e4m3, scales[row]);
-    for (int64_t col = 0; col < values.cols; ++col) stored[row][col] = values[row][col] / scales[row];
-  }
+  const Matrix scales = scales_for(values, format);
+  in_parallel(values.rows, [&](int64_t row) {
+    for (int64_t run = 0; run < scales.cols; ++run) {
+      const double scale = scales[row][run];
+      const Row real = run_of(values[row], format, run);
+      round_all(real, DType::e4m3, scale);
+      std::ranges::transform(real, run_of(stored[row], format, run).begin(), [&](double x) { return x / scale; });
+    }
+  });
   return {.values = input(stored, DType::e4m3),
-          .scales = format.kind == ActFormat::fp8_token ? array(scales) : nullptr,
+          .scales = has_scales(format) ? input(scales, DType::f32).as<float>() : nullptr,
           .wide = output(values.rows, values.cols, type),
           .format = format};
 }
@@ -147,10 +183,9 @@ Tensor Device::output(int64_t rows, int64_t cols, DType type) {
 
 Activation Device::output(int64_t rows, int64_t cols, DType type, ActFormat format) {
   if (format.kind == ActFormat::wide) return {.values = output(rows, cols, type)};
-  return {.values = output(rows, cols, DType::e4m3),
-          .scales = format.kind == ActFormat::fp8_token ? output(rows, 1, DType::f32).as<float>() : nullptr,
-          .wide = output(rows, cols, type),
-          .format = format};
+  Activation result{.values = output(rows, cols, DType::e4m3), .wide = output(rows, cols, type), .format = format};
+  if (has_scales(format)) result.scales = output(rows, scales_of(result).cols, DType::f32).as<float>();
+  return result;
 }
 
 void Device::expect_guard(const std::string& what, const Tensor& tensor) const {
@@ -162,27 +197,30 @@ void Device::expect_guard(const std::string& what, const Tensor& tensor) const {
 
 bool Device::expect(const std::string& what, const Activation& got, const Matrix& want, double allowed,
                     int64_t width) const {
-  const Tensor device_scales{got.scales, DType::f32, got.values.rows, 1};
+  const Tensor device_scales = scales_of(got);
   for (const Tensor& tensor : {got.values, got.wide, device_scales}) expect_guard(what, tensor);
   Matrix values = read(got.values.slice(0, want.rows));
   if (got.format.kind == ActFormat::wide) return expect_close(what, values, want, allowed, width);
 
-  Matrix scales(want.rows, 1, got.format.scale);
-  if (got.format.kind == ActFormat::fp8_token) {
-    for (int64_t row = 0; row < want.rows; ++row) scales[row][0] = token_scale(want[row]);
+  Matrix scales = scales_for(want, got.format);
+  bool scales_right = true;
+  if (has_scales(got.format)) {
     const Matrix chosen = read(device_scales.slice(0, want.rows));
-    expect_close(what + " scales", chosen, scales, 2 * allowed);
+    scales_right = expect_close(what + " scales", chosen, scales, 2 * allowed);
     scales = chosen;
   }
   Matrix saturated = want;
   Matrix best = want;
-  for (int64_t row = 0; row < want.rows; ++row) {
-    const double scale = scales[row][0];
-    for (double& value : values[row]) value *= scale;
-    for (double& value : saturated[row]) value = std::clamp(value, -kE4m3Max * scale, kE4m3Max * scale);
-    round_all(best[row], DType::e4m3, scale);
-  }
-  return compare(what, values, saturated, &best, allowed, width);
+  in_parallel(want.rows, [&](int64_t row) {
+    for (int64_t run = 0; run < scales.cols; ++run) {
+      const double scale = scales[row][run];
+      const double limit = kE4m3Max * std::abs(scale);
+      for (double& value : run_of(values[row], got.format, run)) value *= scale;
+      for (double& value : run_of(saturated[row], got.format, run)) value = std::clamp(value, -limit, limit);
+      round_all(run_of(best[row], got.format, run), DType::e4m3, scale);
+    }
+  });
+  return compare(what, values, saturated, &best, allowed, width) && scales_right;
 }
 
 }  // namespace quire::test

@@ -53,6 +53,7 @@ double rounded(double value, DType type, double scale) {
     case DType::f16: return f16_to_float(float_to_f16(stored)) * scale;
     case DType::bf16: return bf16_to_float(float_to_bf16(stored)) * scale;
     case DType::e4m3: return e4m3_to_float(float_to_e4m3(stored)) * scale;
+    case DType::e5m2: return e5m2_to_float(float_to_e5m2(stored)) * scale;
     default: return stored * scale;
   }
 }
