@@ -3,6 +3,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/common/vendor.cuh"
 
@@ -90,39 +91,62 @@ __device__ void pin(float (&sums)[kGroups][4]) {
 }
 
 #define QUIRE_SUMS_4(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
-#define QUIRE_SUMS_16(i) QUIRE_SUMS_4(i), QUIRE_SUMS_4((i) + 1), QUIRE_SUMS_4((i) + 2), QUIRE_SUMS_4((i) + 3)
-#define QUIRE_SUMS_32 QUIRE_SUMS_16(0), QUIRE_SUMS_16(4)
-#define QUIRE_SUMS_64 QUIRE_SUMS_32, QUIRE_SUMS_16(8), QUIRE_SUMS_16(12)
-#define QUIRE_NAMES_32                                                         \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16," \
-  "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define QUIRE_SUMS_8(i) QUIRE_SUMS_4(i), QUIRE_SUMS_4((i) + 1)
+#define QUIRE_SUMS_32(i) QUIRE_SUMS_8(i), QUIRE_SUMS_8((i) + 2), QUIRE_SUMS_8((i) + 4), QUIRE_SUMS_8((i) + 6)
+#define QUIRE_SUMS_64(i) QUIRE_SUMS_32(i), QUIRE_SUMS_32((i) + 8)
+#define QUIRE_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define QUIRE_NAMES_32                                                                             \
+  QUIRE_NAMES_8                                                                                    \
+  ", %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26," \
+  "%27, %28, %29, %30, %31"
 #define QUIRE_NAMES_64                                                                \
   QUIRE_NAMES_32                                                                      \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47," \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define QUIRE_PRODUCT(before, shape, after, ...)                                                      \
-  if constexpr (kType == DType::bf16) {                                                               \
-    asm volatile(before "wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " after : __VA_ARGS__); \
-  } else {                                                                                            \
-    asm volatile(before "wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " after : __VA_ARGS__);   \
+// The inputs are numbered on from `sums`: `add`, `b`, then `a`.
+#define QUIRE_PRODUCT_OF(n, sums, n1, n2, n3, n4, n5, kind, shared_tail, register_tail)                        \
+  if constexpr (std::is_same_v<A, uint4>) {                                                                    \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #sums ", 0; wgmma.mma_async.sync.aligned.m64n" #n kind \
+                 " {" QUIRE_NAMES_##sums "}, {%" #n2 ", %" #n3 ", %" #n4 ", %" #n5 "}, %" #n1                  \
+                                         ", add, 1, 1" register_tail "; }"                                     \
+                 : QUIRE_SUMS_##sums(0)                                                                        \
+                 : "r"(add ? 1 : 0), "l"(b), "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));                          \
+  } else {                                                                                                     \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #sums ", 0; wgmma.mma_async.sync.aligned.m64n" #n kind \
+                 " {" QUIRE_NAMES_##sums "}, %" #n2 ", %" #n1 ", add, 1, 1" shared_tail "; }"                  \
+                 : QUIRE_SUMS_##sums(0)                                                                        \
+                 : "r"(add ? 1 : 0), "l"(b), "l"(a));                                                          \
+  }
+#define QUIRE_PRODUCT(...)                                     \
+  if constexpr (kGroups == 2) {                                \
+    QUIRE_PRODUCT_OF(16, 8, 9, 10, 11, 12, 13, __VA_ARGS__)    \
+  } else if constexpr (kGroups == 8) {                         \
+    QUIRE_PRODUCT_OF(64, 32, 33, 34, 35, 36, 37, __VA_ARGS__)  \
+  } else {                                                     \
+    static_assert(kGroups == 16);                              \
+    QUIRE_PRODUCT_OF(128, 64, 65, 66, 67, 68, 69, __VA_ARGS__) \
   }
 
-// d[64 x 128] = a[64 x 16] b[128 x 16]^T, plus d if `add`.
-template <DType kType>
-__device__ void multiply_transposed(float (&d)[16][4], uint64_t a, uint64_t b, bool add) {
-  QUIRE_PRODUCT("{ .reg .pred add; setp.ne.b32 add, %66, 0; ", "m64n128k16",
-                "{" QUIRE_NAMES_64 "}, %64, %65, add, 1, 1, 0, 0; }", QUIRE_SUMS_64 : "l"(a), "l"(b), "r"(add ? 1 : 0))
+// d[64 x 8 kGroups] = a[64 x 16] b, plus d if `add`. If `a` is a descriptor, b lies as [8 kGroups x 16], as keys do. If
+// it is a uint4 of registers, b lies as [16 x 8 kGroups], as values do.
+template <DType kType, int kGroups, class A>
+__device__ void multiply(float (&d)[kGroups][4], A a, uint64_t b, bool add) {
+  if constexpr (kType == DType::bf16) {
+    QUIRE_PRODUCT("k16.f32.bf16.bf16", ", 0, 0", ", 1")
+  } else {
+    QUIRE_PRODUCT("k16.f32.f16.f16", ", 0, 0", ", 1")
+  }
 }
 
-// d[64 x 8 kGroups] += a[64 x 16] b[16 x 8 kGroups], with `a` in registers.
-template <DType kType, int kGroups>
-__device__ void multiply_add(float (&d)[kGroups][4], uint4 a, uint64_t b) {
-  if constexpr (kGroups == 8) {
-    QUIRE_PRODUCT("", "m64n64k16", "{" QUIRE_NAMES_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;",
-                  QUIRE_SUMS_32 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+// d[64 x 8 kGroups] = a[64 x 32] b[8 kGroups x 32]^T, plus d if `add`; `a` is a descriptor or a uint4 of registers. The
+// tensor cores keep only about 14 bits of these sums, so add up long ones elsewhere.
+template <DType kLeft, DType kRight, int kGroups, class A>
+__device__ void multiply_fp8(float (&d)[kGroups][4], A a, uint64_t b, bool add) {
+  static_assert(kLeft == DType::e4m3);
+  if constexpr (kRight == DType::e4m3) {
+    QUIRE_PRODUCT("k32.f32.e4m3.e4m3", "", "")
   } else {
-    QUIRE_PRODUCT("", "m64n128k16", "{" QUIRE_NAMES_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;",
-                  QUIRE_SUMS_64 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+    QUIRE_PRODUCT("k32.f32.e4m3.e5m2", "", "")
   }
 }
 

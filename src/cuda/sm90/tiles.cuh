@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "cuda/attention/task.cuh"
-#include "cuda/sm90/ptx.cuh"
+#include "cuda/sm90/ring.cuh"
 
 // The prefill kernel's shared memory: tiles of 128 queries, keys or values in 16 bits, in two rings.
 namespace quire::cuda::sm90 {
@@ -16,31 +16,6 @@ inline constexpr int kPanelBytes = kTileRows * 128;
 __device__ inline uint32_t place(int row, int piece) {
   return piece / 8 * kPanelBytes + row * 128 + ((piece ^ row) & 7) * 16;
 }
-
-// Slots that the producer fills and the consumers empty, in order. Each side counts the tiles that it has passed.
-template <int kSlots, int kTileBytes>
-struct Ring {
-  __device__ uint32_t tile(uint32_t count) const { return tiles + count % kSlots * kTileBytes; }
-  __device__ Barrier full(uint32_t count) const { return {barriers + count % kSlots * 16}; }
-  __device__ Barrier empty(uint32_t count) const { return {full(count).address + 8}; }
-  __device__ void await_full(uint32_t count) const { full(count).wait(count / kSlots % 2); }
-  __device__ void await_empty(uint32_t count) const { empty(count).wait((count / kSlots + 1) % 2); }
-
-  // Each consumer warp calls it.
-  __device__ void release(uint32_t count) const {
-    if (threadIdx.x % kWarp == 0) empty(count).arrive();
-  }
-
-  __device__ void init(int producers, int consumer_warps) const {
-    for (int slot = 0; slot < kSlots; ++slot) {
-      full(slot).init(producers);
-      empty(slot).init(consumer_warps);
-    }
-  }
-
-  uint32_t tiles;
-  uint32_t barriers;
-};
 
 // An item's keys and values pass through their ring in the order of use: K0, K1, V0, K2, V1, ...
 template <class F>
