@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -16,6 +17,8 @@
 
 namespace quire::cpu {
 namespace {
+
+constexpr int kDefaultBlockTokens = 64;
 
 struct InstructionSet {
   const char* name;
@@ -71,8 +74,6 @@ class CpuBackend final : public Backend {
 
   const DeviceInfo& info() const override { return info_; }
 
-  int count_launches(const std::function<void()>& /*enqueue*/) override { fail("the CPU cannot count launches"); }
-
   MemoryUse memory() const override {
     MemoryUse use = system_memory();
     use.allocated = allocated_;
@@ -104,24 +105,42 @@ class CpuBackend final : public Backend {
   std::unique_ptr<Fence> make_fence() override { return std::make_unique<PassedFence>(); }
   Graph capture(std::function<void()> enqueue) override { return enqueue; }
 
+  int count_launches(const std::function<void()>& enqueue) override {
+    const int64_t before = launches_;
+    enqueue();
+    return static_cast<int>(launches_ - before);
+  }
+
   Choice select(const LayerDesc& layer) const override {
     check_model_type(layer.dtype);
     const bool wide = layer.weights == WeightFormat::wide;
-    if (wide != (layer.input.kind == ActFormat::wide)) {
-      fail("the CPU back end needs a layer's weights and inputs both in FP8, or neither");
+    if (wide && layer.input.kind != ActFormat::wide) fail("a layer with FP8 inputs needs FP8 weights");
+    if (layer.input.kind == ActFormat::fp8_static && !(std::isfinite(layer.input.scale) && layer.input.scale > 0)) {
+      fail("a layer's input scale must be positive and finite, not {}", layer.input.scale);
     }
-    const DType type = wide ? layer.dtype : DType::e4m3;
     if (layer.inputs <= 0 || layer.inputs % 2 != 0) {
       fail("the CPU back end needs a layer with an even number of inputs, not {}", layer.inputs);
     }
-    return {.layer = layer, .input = layer.input, .kernel = fmt::format("{} {} panels", set_.name, type)};
+    if (layer.outputs <= 0) fail("a layer cannot have {} outputs", layer.outputs);
+    if (layer.gated && layer.outputs % 2 != 0) {
+      fail("a gated layer needs an even number of outputs, not {}", layer.outputs);
+    }
+    return {.layer = layer,
+            .input = layer.input,
+            .bytes = Linear::packed_bytes(layer),
+            .kernel = fmt::format("{} {} panels{}", set_.name, wide ? layer.dtype : DType::e4m3,
+                                  layer.weights == WeightFormat::fp8_block ? " with block scales" : "")};
   }
 
-  AttentionChoice select(const AttentionDesc& layer) const override {
+  AttentionChoice select(const AttentionDesc& asked) const override {
+    AttentionDesc layer = asked;
+    if (layer.block_tokens == 0) layer.block_tokens = kDefaultBlockTokens;
     check_model_type(layer.dtype);
-    if (layer.cache_dtype != layer.dtype && layer.cache_dtype != DType::e4m3) {
-      fail("the cache of a {0} model must be {0} or {1}, not {2}", layer.dtype, DType::e4m3, layer.cache_dtype);
+    if (layer.cache_dtype != layer.dtype && !is_fp8(layer.cache_dtype)) {
+      fail("the cache of a {0} model must be {0}, {1} or {2}, not {3}", layer.dtype, DType::e4m3, DType::e5m2,
+           layer.cache_dtype);
     }
+    if (layer.window < 0) fail("a sliding window cannot be {} tokens long", layer.window);
     if (layer.heads <= 0 || layer.kv_heads <= 0 || layer.heads % layer.kv_heads != 0) {
       fail("{} query heads cannot be shared evenly among {} KV heads", layer.heads, layer.kv_heads);
     }
@@ -136,7 +155,8 @@ class CpuBackend final : public Backend {
     return {
         .layer = layer,
         .page_bytes = int64_t{2} * layer.kv_heads * layer.block_tokens * layer.head_size * size_of(layer.cache_dtype),
-        .kernel = fmt::format("{} paged attention, {} cache", set_.name, layer.cache_dtype)};
+        .kernel = fmt::format("{} paged attention, {} cache{}", set_.name, layer.cache_dtype,
+                              layer.fp8_queries ? ", FP8 queries" : "")};
   }
 
   PackedWeight pack(const Choice& choice, WeightShard shard) override {
@@ -151,12 +171,14 @@ class CpuBackend final : public Backend {
   int64_t sample_workspace(int /*rows*/) const override { return 0; }
 
   void scatter(const ScatterArgs& args) override {
+    ++launches_;
     for (const ScatterArgs::Run& run : std::span(args.runs, args.count)) {
       std::copy_n(args.words + run.from, run.count, args.arena + run.to);
     }
   }
 
   void gather_inputs(const GatherInputsArgs& args) override {
+    ++launches_;
     const auto& [tables, batch] = args;
     for (int seq = 0; seq < batch.seqs; ++seq) {
       batch.lengths[seq] = 0;
@@ -178,6 +200,7 @@ class CpuBackend final : public Backend {
   }
 
   void take_rows(const TakeRowsArgs& args) override {
+    ++launches_;
     QUIRE_CHECK(args.table.dtype == args.out.dtype && args.table.cols == args.out.cols);
     workers_.for_rows(args.out.rows, args.out.cols, [&](int64_t row) {
       copy(args.out.slice(row, 1).data, args.table.slice(args.indices[row], 1).data, args.out.row_bytes());
@@ -185,18 +208,39 @@ class CpuBackend final : public Backend {
   }
 
   void quantize(const QuantizeArgs& args) override {
-    workers_.for_rows(args.in.rows, args.in.cols, [&](int64_t token) { quantize_row(args.in, token, args.out); });
+    ++launches_;
+    quantize_rows(args.in, args.out);
   }
 
-  void add_norm(const AddNormArgs& args) override { produce(args, args.residual.rows, kernels().add_norm); }
-  void linear(const LinearArgs& args) override { linear_.run(args); }
-  void silu_mul(const SiluMulArgs& args) override { produce(args, args.in.rows, kernels().silu_mul); }
+  void add_norm(const AddNormArgs& args) override {
+    ++launches_;
+    produce(args, args.residual.rows, kernels().add_norm);
+  }
+
+  void linear(const LinearArgs& args) override {
+    ++launches_;
+    linear_.run(args);
+  }
+
+  void silu_mul(const SiluMulArgs& args) override {
+    ++launches_;
+    produce(args, args.in.rows, kernels().silu_mul);
+  }
+
+  void gated_linear(const GatedLinearArgs& args) override {
+    const int64_t before = launches_;
+    Backend::gated_linear(args);
+    launches_ = before + 1;
+  }
 
   void rope_store(const RopeStoreArgs& args) override {
+    ++launches_;
+    QUIRE_CHECK(args.q.dtype == args.layer.query_dtype());
     workers_.for_rows(args.batch.tokens, args.qkv.cols, [&](int64_t token) { kernels().rope_store(args, token); });
   }
 
   void plan_attention(const PlanAttentionArgs& args) override {
+    ++launches_;
     const int group = args.layer.heads / args.layer.kv_heads;
     int64_t count = 0;
     for (int seq = 0; seq < args.batch.seqs; ++seq) {
@@ -210,27 +254,32 @@ class CpuBackend final : public Backend {
   }
 
   void attend(const AttendArgs& args) override {
+    ++launches_;
+    QUIRE_CHECK(args.q.dtype == args.layer.query_dtype());
     const Tensor& wide = wide_form(args.out);
     const int kv_heads = args.layer.kv_heads;
     workers_.pool.for_each(task_count(args.workspace) * kv_heads, [&](int64_t index, int worker) {
       kernels().attend(args, tasks(args.workspace)[index / kv_heads], static_cast<int>(index % kv_heads), wide,
                        workers_.scratch(worker));
     });
-    if (args.out.format.kind != ActFormat::wide) quantize({.in = wide.slice(0, args.batch.tokens), .out = args.out});
+    if (args.out.format.kind != ActFormat::wide) quantize_rows(wide.slice(0, args.batch.tokens), args.out);
   }
 
   void adjust_logits(const AdjustLogitsArgs& args) override {
+    ++launches_;
     workers_.pool.for_each(args.logits.rows,
                            [&](int64_t index, int worker) { adjust_row(args, index, token_counts_[worker]); });
   }
 
   void sample(const SampleArgs& args) override {
+    ++launches_;
     workers_.pool.for_each(args.logits.rows, [&](int64_t index, int worker) {
       sample_row(kernels(), args, index, spare_logits_[worker]);
     });
   }
 
   void score(const ScoreArgs& args) override {
+    ++launches_;
     workers_.pool.for_each(args.logits.rows, [&](int64_t index, int /*worker*/) { score_row(kernels(), args, index); });
   }
 
@@ -242,9 +291,18 @@ class CpuBackend final : public Backend {
   }
 
   void quantize_row(const Tensor& in, int64_t token, const Activation& out) const {
-    const float scale =
-        kernels().quantize(in.slice(token, 1).data, in.dtype, out.format, out.values.slice(token, 1).data, in.cols);
-    if (out.format.kind == ActFormat::fp8_token) out.scales[token] = scale;
+    const int64_t run = out.format.kind == ActFormat::fp8_group ? kScaleGroup : in.cols;
+    const auto* from = in.slice(token, 1).as<std::byte>();
+    auto* to = out.values.slice(token, 1).as<std::byte>();
+    for (int64_t first = 0; first < in.cols; first += run) {
+      const float scale = kernels().quantize(from + first * size_of(in.dtype), in.dtype, out.format, to + first,
+                                             std::min(run, in.cols - first));
+      if (out.format.kind != ActFormat::fp8_static) out.scales[token * ceil_div(in.cols, run) + first / run] = scale;
+    }
+  }
+
+  void quantize_rows(const Tensor& in, const Activation& out) {
+    workers_.for_rows(in.rows, in.cols, [&](int64_t token) { quantize_row(in, token, out); });
   }
 
   // Runs `kernel` on each token, and quantizes its row while that is in the core's cache.
@@ -261,6 +319,7 @@ class CpuBackend final : public Backend {
   DeviceInfo info_;
   int64_t total_memory_ = system_memory().total;
   std::atomic<int64_t> allocated_ = 0;
+  int64_t launches_ = 0;  // one for each op
   Workers workers_;
   Linear linear_{workers_};
   std::vector<std::vector<float>> spare_logits_;    // by worker

@@ -20,17 +20,26 @@ inline constexpr int kBlockInputs = 512;  // of a panel, kept in the core's cach
 inline constexpr int kKeyGroup = 16;
 inline constexpr int kMaxHeadSize = 256;
 inline constexpr int kKeyTile = 64;    // positions in one step of the running softmax
+inline constexpr int kKeyRun = 512;    // positions summed on their own, so that a long context loses no small terms
 inline constexpr int kQueryTile = 96;  // queries in one AttentionTask
 inline constexpr int kMaxLanes = 16;   // floats in the widest vector
 
-// out = (in panel) * row_scales * scales + bias, for up to kBlockRows rows.
+// Scales of input rows, by group of kScaleGroup inputs. A stride of 0 repeats a scale.
+struct RowScales {
+  const float* values = nullptr;
+  int64_t row_stride = 0;
+  int64_t group_stride = 0;
+};
+
+// out = (in * row_scales) (panel * scales) + bias, for up to kBlockRows rows.
 struct PanelProduct {
-  Tensor in;                          // float32, or bfloat16 for a paired layout if the kernels have `bf16_dot`
-  const float* row_scales = nullptr;  // [rows]; used only with `scales`
+  Tensor in;             // float32, or bfloat16 for a paired layout if the kernels have `bf16_dot`
+  RowScales row_scales;  // used only with `scales`
   const std::byte* panel = nullptr;
   DType weight_type = DType::f32;
-  const float* scales = nullptr;  // [outputs of the layer, padded], or null
-  const float* bias = nullptr;    // likewise
+  const float* scales = nullptr;  // the panel's: [kPanel], or [groups, kPanel], or null
+  bool block_scales = false;      // the second of those
+  const float* bias = nullptr;    // [outputs of the layer, padded], or null
   int64_t first_output = 0;
   Tensor out;  // whole rows
 };
@@ -46,23 +55,26 @@ union alignas(64) Scratch {
   struct {
     float weights[kBlockInputs * kPanel];
     float sums[kBlockRows * kPanel];
+    float group_sums[kBlockRows * kPanel];
   } product;
   struct {
     float queries[kQueryTile * kMaxHeadSize];
     float keys[kMaxHeadSize * kKeyTile];
     float values[kKeyTile * kMaxHeadSize];
     float scores[kQueryTile * kKeyTile];
-    float outputs[kQueryTile * kMaxHeadSize];
-    float totals[kQueryTile * kMaxLanes];
-    float peaks[kQueryTile];
+    struct {
+      float outputs[kQueryTile * kMaxHeadSize];
+      float totals[kQueryTile * kMaxLanes];
+      float peaks[kQueryTile];
+    } run, settled;  // of the current kKeyRun positions, and of all before them
   } attention;
 };
 
 struct Kernels {
-  bool bf16_dot;  // bfloat16 and E4M3 are multiplied as pairs of bfloat16
+  bool bf16_dot;  // where both sides are bfloat16 or E4M3, they are multiplied as pairs of bfloat16
 
   void (*convert)(const void* from, DType from_type, void* to, DType to_type, int64_t count);
-  // Writes E4M3 and returns the scale.
+  // Writes E4M3 with one scale, and returns that.
   float (*quantize)(const void* from, DType from_type, ActFormat format, void* to, int64_t count);
 
   // These write the model's type to `out`, whatever format `args` asks for.

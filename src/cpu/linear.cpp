@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <vector>
 
 #include "base/error.h"
 
@@ -11,25 +12,59 @@ namespace {
 
 DType weight_type(const LayerDesc& layer) { return layer.weights == WeightFormat::wide ? layer.dtype : DType::e4m3; }
 
-bool paired(DType weights) { return weights == DType::bf16 || weights == DType::e4m3; }
+DType input_type(const LayerDesc& layer) { return layer.input.kind == ActFormat::wide ? layer.dtype : DType::e4m3; }
+
+bool fits_bf16(DType type) { return type == DType::bf16 || type == DType::e4m3; }
 
 // What the kernel takes as input.
 DType operand_type(const Kernels& kernels, const LayerDesc& layer) {
-  return kernels.bf16_dot && paired(weight_type(layer)) ? DType::bf16 : DType::f32;
+  return kernels.bf16_dot && fits_bf16(weight_type(layer)) && fits_bf16(input_type(layer)) ? DType::bf16 : DType::f32;
 }
 
 int64_t panel_bytes(const LayerDesc& layer) { return layer.inputs * kPanel * size_of(weight_type(layer)); }
+
+// Every output has its own copy of its blocks' scales, so that a part may start anywhere in a panel.
+int64_t scales_per_output(const LayerDesc& layer) {
+  if (layer.weights == WeightFormat::wide) return 0;
+  return layer.weights == WeightFormat::fp8_block ? ceil_div(layer.inputs, kScaleGroup) : 1;
+}
+
+int64_t panel_scale_bytes(const LayerDesc& layer) { return scales_per_output(layer) * kPanel * size_of(DType::f32); }
+
+float* panel_scales(const PackedWeight& packed, int64_t panel) {
+  return packed.scales.as<float>() + panel * scales_per_output(packed.choice.layer) * kPanel;
+}
+
+// Those of an E4M3 part's row.
+const float* stored_scales(const LayerDesc& layer, const WeightPart& part, int64_t row) {
+  if (layer.weights == WeightFormat::fp8_block) return &part.scales[row / kScaleGroup * scales_per_output(layer)];
+  return &part.scales[part.scales.size() == 1 ? 0 : row];
+}
+
+// Those of the rows from `row` on.
+RowScales input_scales(const Activation& in, int64_t row) {
+  static constexpr float kOne = 1;
+  const int64_t groups = ceil_div(in.values.cols, kScaleGroup);
+  switch (in.format.kind) {
+    case ActFormat::fp8_static: return {&in.format.scale};
+    case ActFormat::fp8_token: return {in.scales + row, 1};
+    case ActFormat::fp8_group: return {in.scales + row * groups, groups, 1};
+    default: return {&kOne};
+  }
+}
 
 void check_shard(const LayerDesc& layer, WeightShard shard) {
   int64_t outputs = 0;
   for (const WeightPart& part : shard) {
     QUIRE_CHECK(part.values.cols == layer.inputs);
     QUIRE_CHECK(!part.bias || part.bias.count() == part.values.rows);
-    if (part.values.dtype == DType::e4m3) {
+    if (part.values.dtype != DType::e4m3) {
+      QUIRE_CHECK(layer.weights == WeightFormat::wide || layer.weights == WeightFormat::fp8_channel);
+    } else if (layer.weights == WeightFormat::fp8_block) {
+      QUIRE_CHECK(std::ssize(part.scales) == ceil_div(part.values.rows, kScaleGroup) * scales_per_output(layer));
+    } else {
       QUIRE_CHECK(layer.weights != WeightFormat::wide);
       QUIRE_CHECK(part.scales.size() == 1 || std::ssize(part.scales) == part.values.rows);
-    } else {
-      QUIRE_CHECK(layer.weights != WeightFormat::fp8_tensor);
     }
     outputs += part.values.rows;
   }
@@ -57,11 +92,15 @@ void pack_panel(const Kernels& kernels, WeightShard shard, int64_t index, const 
     for (; row >= part->values.rows; ++part) row -= part->values.rows;
     const Tensor source = part->values.slice(row, 1);
     if (type == DType::e4m3) {
-      const float scale = source.dtype == type ? part->scales[part->scales.size() == 1 ? 0 : row]
-                                               : kernels.quantize(source.data, source.dtype, {ActFormat::fp8_token},
-                                                                  converted.data(), source.cols);
-      if (!std::isfinite(scale)) fail("row {} of a weight matrix has the FP8 scale {}", row, scale);
-      packed.scales.as<float>()[first + col] = scale;
+      float computed = 0;
+      if (source.dtype != type) {
+        computed = kernels.quantize(source.data, source.dtype, {ActFormat::fp8_token}, converted.data(), source.cols);
+      }
+      const float* scales = source.dtype == type ? stored_scales(layer, *part, row) : &computed;
+      for (int64_t group = 0; group < scales_per_output(layer); ++group) {
+        if (!std::isfinite(scales[group])) fail("row {} of a weight matrix has the FP8 scale {}", row, scales[group]);
+        panel_scales(packed, index)[group * kPanel + col] = scales[group];
+      }
     } else if (source.dtype != type) {
       kernels.convert(source.data, source.dtype, converted.data(), type, source.cols);
     }
@@ -72,33 +111,37 @@ void pack_panel(const Kernels& kernels, WeightShard shard, int64_t index, const 
 
 }  // namespace
 
+int64_t Linear::packed_bytes(const LayerDesc& layer) {
+  return ceil_div(layer.outputs, kPanel) * (panel_bytes(layer) + panel_scale_bytes(layer));
+}
+
 PackedWeight Linear::pack(const Choice& choice, WeightShard shard, FunctionRef<Buffer(int64_t bytes)> allocate) {
   const LayerDesc& layer = choice.layer;
   check_shard(layer, shard);
   const int64_t panels = ceil_div(layer.outputs, kPanel);
-  const auto zeros_by_output = [&] {
-    Buffer buffer = allocate(panels * kPanel * size_of(DType::f32));
+  const auto zeros = [&](int64_t bytes) {
+    Buffer buffer = allocate(bytes);
     std::memset(buffer.data(), 0, buffer.bytes());
     return buffer;
   };
 
   PackedWeight packed = {.choice = choice, .values = allocate(panels * panel_bytes(layer))};
   prefer_huge_pages(packed.values);
-  if (layer.weights != WeightFormat::wide) packed.scales = zeros_by_output();
+  if (layer.weights != WeightFormat::wide) packed.scales = zeros(panels * panel_scale_bytes(layer));
   workers_.pool.for_each(panels,
                          [&](int64_t index, int /*worker*/) { pack_panel(workers_.kernels, shard, index, packed); });
 
   int64_t first = 0;
   for (const WeightPart& part : shard) {
     if (part.bias) {
-      if (!packed.bias.data()) packed.bias = zeros_by_output();
+      if (!packed.bias.data()) packed.bias = zeros(panels * kPanel * size_of(DType::f32));
       to_floats(part.bias.data, part.bias.dtype, std::span(packed.bias.as<float>() + first, part.values.rows));
     }
     first += part.values.rows;
   }
 
   const DType operand = operand_type(workers_.kernels, layer);
-  const int64_t room = operand == weight_type(layer) ? 0 : kPassRows * layer.inputs * size_of(operand);
+  const int64_t room = operand == input_type(layer) ? 0 : kPassRows * layer.inputs * size_of(operand);
   if (room > converted_.bytes()) converted_ = reserve(room);
   return packed;
 }
@@ -108,7 +151,7 @@ void Linear::run(const LinearArgs& args) {
   const PackedWeight& weight = *args.weight;
   const LayerDesc& layer = weight.choice.layer;
   const Tensor& values = args.in.values;
-  QUIRE_CHECK(values.dtype == weight_type(layer) && values.cols == layer.inputs && args.out.cols == layer.outputs);
+  QUIRE_CHECK(values.dtype == input_type(layer) && values.cols == layer.inputs && args.out.cols == layer.outputs);
   const DType operand = operand_type(kernels, layer);
   const int64_t panels = ceil_div(layer.outputs, kPanel);
 
@@ -121,9 +164,6 @@ void Linear::run(const LinearArgs& args) {
       });
       in = copy;
     }
-    if (args.in.format.kind == ActFormat::fp8_static) std::fill_n(static_scales_.data(), in.rows, args.in.format.scale);
-    const float* row_scales =
-        args.in.format.kind == ActFormat::fp8_token ? args.in.scales + pass : static_scales_.data();
 
     // Panels go fastest, so that a block of input stays in each core's cache.
     workers_.pool.for_each(ceil_div(in.rows, kBlockRows) * panels, [&](int64_t index, int worker) {
@@ -131,10 +171,11 @@ void Linear::run(const LinearArgs& args) {
       const int64_t row = index / panels * kBlockRows;
       const int64_t rows = std::min<int64_t>(kBlockRows, in.rows - row);
       kernels.multiply_panel({.in = in.slice(row, rows),
-                              .row_scales = row_scales + row,
+                              .row_scales = input_scales(args.in, pass + row),
                               .panel = weight.values.as<std::byte>() + panel * panel_bytes(layer),
                               .weight_type = weight_type(layer),
-                              .scales = weight.scales.as<float>(),
+                              .scales = panel_scales(weight, panel),
+                              .block_scales = layer.weights == WeightFormat::fp8_block,
                               .bias = weight.bias.as<float>(),
                               .first_output = panel * kPanel,
                               .out = args.out.slice(pass + row, rows)},

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "backend/ops.h"
 #include "cpu/workers.h"
@@ -12,6 +11,9 @@ namespace quire::cpu {
 class Linear {
  public:
   explicit Linear(Workers& workers) : workers_(workers) {}
+
+  // What `pack` allocates, but for a bias.
+  static int64_t packed_bytes(const LayerDesc& layer);
 
   PackedWeight pack(const Choice& choice, WeightShard shard, FunctionRef<Buffer(int64_t bytes)> allocate);
   void run(const LinearArgs& args);
@@ -24,7 +26,6 @@ class Linear {
 
   Workers& workers_;
   Buffer converted_;  // grown by `pack`, for the widest layer
-  std::vector<float> static_scales_ = std::vector<float>(kPassRows);
 };
 
 }  // namespace quire::cpu

@@ -46,11 +46,12 @@ struct Format {
 };
 
 constexpr Format kE4m3 = {DType::e4m3, 3, 7, 0x7e, 0x80};
+constexpr Format kE5m2 = {DType::e5m2, 2, 15, 0x7b, 0x80};
 constexpr Format kF16 = {DType::f16, 10, 15, 0x7bff, 0x8000};
 constexpr Format kBf16 = {DType::bf16, 7, 127, 0x7f7f, 0x8000};
 
 TEST(DType, EveryFiniteCodeHasItsValueAndComesBack) {
-  for (const Format& format : {kE4m3, kF16, kBf16}) {
+  for (const Format& format : {kE4m3, kE5m2, kF16, kBf16}) {
     SCOPED_TRACE(format_as(format.type));
     for (uint32_t code = 0; code <= format.largest; ++code) {
       ASSERT_EQ(format.widen(code), format.value(code)) << code;
@@ -62,10 +63,10 @@ TEST(DType, EveryFiniteCodeHasItsValueAndComesBack) {
 }
 
 TEST(DType, RoundsToNearestAndTiesToEven) {
-  for (const Format& format : {kE4m3, kF16, kBf16}) {
+  for (const Format& format : {kE4m3, kE5m2, kF16, kBf16}) {
     SCOPED_TRACE(format_as(format.type));
     // The 16-bit formats round from their largest value up to infinity by the same rule.
-    for (uint32_t code = 0; code < format.largest + (format.type == DType::e4m3 ? 0 : 1); ++code) {
+    for (uint32_t code = 0; code < format.largest + (is_fp8(format.type) ? 0 : 1); ++code) {
       const auto tie = static_cast<float>((format.value(code) + format.value(code + 1)) / 2);
       ASSERT_EQ(format.narrow(std::nextafter(tie, 0.0F)), code);
       ASSERT_EQ(format.narrow(tie), code + code % 2);
@@ -97,9 +98,24 @@ TEST(DType, F7E4m3SaturatesAndKeepsNan) {
   EXPECT_TRUE(std::isnan(e4m3_to_float(float_to_e4m3(std::nanf("")))));
 }
 
+TEST(DType, F7E5m2SaturatesAndKeepsNan) {
+  // 61440 is the tie that would round to infinity.
+  for (const float large : {57345.0F, 61440.0F, 65536.0F, 1e30F, kInfinity}) {
+    EXPECT_EQ(e5m2_to_float(float_to_e5m2(large)), 57344);
+    EXPECT_EQ(e5m2_to_float(float_to_e5m2(-large)), -57344);
+  }
+  EXPECT_EQ(e5m2_to_float(0x7c), kInfinity);
+  EXPECT_EQ(e5m2_to_float(0xfc), -kInfinity);
+  for (const uint8_t code : {0x7d, 0x7e, 0x7f, 0xfd, 0xfe, 0xff}) {
+    EXPECT_TRUE(std::isnan(e5m2_to_float(code))) << int{code};
+    EXPECT_TRUE(std::isnan(e5m2_to_float(float_to_e5m2(e5m2_to_float(code))))) << int{code};
+  }
+  EXPECT_TRUE(std::isnan(e5m2_to_float(float_to_e5m2(std::bit_cast<float>(0x7f800001)))));
+}
+
 TEST(DType, ArraysNeedNoAlignment) {
   const std::array<float, 3> values = {1.5F, -0.25F, 448};
-  for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::e4m3}) {
+  for (const DType type : {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2}) {
     std::array<uint8_t, 14> bytes = {};
     std::array<float, 3> back = {};
     from_floats(values, type, &bytes[1]);

@@ -5,6 +5,7 @@
 
 #include "cpu/simd/attention.h"
 #include "cpu/simd/product.h"
+#include "cpu/simd/rope.h"
 #include "cpu/simd/rows.h"
 
 namespace quire::cpu::QUIRE_ISA {

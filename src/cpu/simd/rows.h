@@ -14,7 +14,7 @@ inline void convert(const void* from, DType from_type, void* to, DType to_type, 
 inline float quantize(const void* from, DType from_type, ActFormat format, void* to, int64_t count) {
   const Array in(from, from_type);
   float scale = format.scale;
-  if (format.kind == ActFormat::fp8_token) {
+  if (format.kind != ActFormat::fp8_static) {
     Vec peak = splat(kMinAmax);
     for (int64_t i = 0; i < count; i += kLanes) {
       const Vec magnitude = hn::Abs(in.load(i, count));

@@ -24,18 +24,35 @@ struct F16Lines : F32Lines {
   static HWY_INLINE Vec load(const std::byte* line, int /*word*/) { return widen_f16(load_bits(kU16, line)); }
 };
 
+struct Bf16Lines : F32Lines {
+  using Widened = F32Lines;
+  static constexpr int64_t kDepth = 2;
+  static HWY_INLINE Vec load(const std::byte* line, int word) {
+    const auto pairs = load_bits(kU32, line);
+    return hn::BitCast(kF32, word == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(kU32, 0xffff0000U)));
+  }
+};
+
+struct E4m3Lines : Bf16Lines {
+  static constexpr int64_t kBytes = 2;
+  static HWY_INLINE Vec load(const std::byte* line, int word) {
+    const auto pairs = load_bits(kU16, line);
+    return widen_e4m3(word == 0 ? hn::ShiftLeft<8>(pairs) : pairs);
+  }
+};
+
 #ifdef __AVX512BF16__
 inline constexpr bool kBf16Dot = true;
 
 // Here a word, and a lane, is a pair of bfloat16.
-struct Bf16Lines : F32Lines {
+struct Bf16DotLines : F32Lines {
   static HWY_INLINE Vec mul_add(Vec left, Vec right, Vec sum) {
     return Vec{_mm512_dpbf16_ps(sum.raw, reinterpret_cast<__m512bh>(left.raw), reinterpret_cast<__m512bh>(right.raw))};
   }
 };
 
-struct E4m3Lines : Bf16Lines {
-  using Widened = Bf16Lines;
+struct E4m3DotLines : Bf16DotLines {
+  using Widened = Bf16DotLines;
   static constexpr int64_t kBytes = 2;
   static HWY_INLINE Vec load(const std::byte* line, int /*word*/) {
     // By a code's low five bits: the subnormals, and the NaN last.
@@ -54,23 +71,6 @@ struct E4m3Lines : Bf16Lines {
 };
 #else
 inline constexpr bool kBf16Dot = false;
-
-struct Bf16Lines : F32Lines {
-  using Widened = F32Lines;
-  static constexpr int64_t kDepth = 2;
-  static HWY_INLINE Vec load(const std::byte* line, int word) {
-    const auto pairs = load_bits(kU32, line);
-    return hn::BitCast(kF32, word == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(kU32, 0xffff0000U)));
-  }
-};
-
-struct E4m3Lines : Bf16Lines {
-  static constexpr int64_t kBytes = 2;
-  static HWY_INLINE Vec load(const std::byte* line, int word) {
-    const auto pairs = load_bits(kU16, line);
-    return widen_e4m3(word == 0 ? hn::ShiftLeft<8>(pairs) : pairs);
-  }
-};
 #endif
 
 // sums = left right, or sums += left right. `right` and `sums` have `cols` columns, a multiple of kPanel.

@@ -28,6 +28,7 @@ static_assert(kMaxLanes % kLanes == 0);
 inline constexpr float kInfinity = __builtin_inff();
 
 HWY_INLINE int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+HWY_INLINE int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
 HWY_INLINE Vec splat(float value) { return hn::Set(kF32, value); }
 
 template <class Tag>
@@ -59,14 +60,18 @@ HWY_INLINE Vec widen_e4m3(hn::Vec<decltype(kU16)> bits) {
   return hn::Mul(widen_f16(with_nan), splat(256));
 }
 
-HWY_INLINE hn::Vec<decltype(kU8)> narrow_e4m3(Vec value) {
-  const Vec magnitude = hn::Min(hn::Abs(value), splat(kE4m3Max));
+template <int kMantissaBits, uint32_t kBias>
+HWY_INLINE hn::Vec<decltype(kU8)> narrow_fp8(Vec value, float largest) {
+  constexpr int kDropped = 23 - kMantissaBits;
+  constexpr float kLeastNormal = 2.0F / (1U << kBias);
+  const Vec magnitude = hn::Min(hn::Abs(value), splat(largest));
   const auto bits = hn::BitCast(kU32, magnitude);
-  const auto odd = hn::And(hn::ShiftRight<20>(bits), hn::Set(kU32, 1));
-  const auto normal = hn::ShiftRight<20>(hn::Add(hn::Add(bits, odd), hn::Set(kU32, 0x7ffffU - (120U << 23))));
-  // Floats near 2^14 are spaced as E4M3's subnormals are, so the sum's low bits are the code.
-  const auto subnormal = hn::BitCast(kU32, hn::Add(magnitude, splat(0x1p14F)));
-  auto code = hn::IfThenElse(hn::RebindMask(kU32, hn::Lt(magnitude, splat(0x1p-6F))), subnormal, normal);
+  const auto odd = hn::And(hn::ShiftRight<kDropped>(bits), hn::Set(kU32, 1));
+  const auto round_and_rebias = hn::Set(kU32, (1U << (kDropped - 1)) - 1 - ((127 - kBias) << 23));
+  const auto normal = hn::ShiftRight<kDropped>(hn::Add(hn::Add(bits, odd), round_and_rebias));
+  // Floats near this addend are spaced as the format's subnormals are, so the sum's low bits are the code.
+  const auto subnormal = hn::BitCast(kU32, hn::Add(magnitude, splat(kLeastNormal * (1U << kDropped))));
+  auto code = hn::IfThenElse(hn::RebindMask(kU32, hn::Lt(magnitude, splat(kLeastNormal))), subnormal, normal);
   code = hn::OrAnd(code, hn::ShiftRight<24>(hn::BitCast(kU32, value)), hn::Set(kU32, 0x80));
   return hn::TruncateTo(kU8, hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(value)), hn::Set(kU32, 0x7f), code));
 }
@@ -77,7 +82,7 @@ class Array {
   HWY_INLINE Array(const void* data, DType type)
       : data_(static_cast<std::byte*>(const_cast<void*>(data))),
         type_(type),
-        size_(type == DType::f32 ? 4 : (type == DType::e4m3 ? 1 : 2)) {}
+        size_(type == DType::f32 ? 4 : (type == DType::e4m3 || type == DType::e5m2 ? 1 : 2)) {}
   HWY_INLINE explicit Array(const float* data) : Array(data, DType::f32) {}
   HWY_INLINE Array(const Tensor& tensor, int64_t row) : Array(tensor.data, tensor.dtype) {
     data_ += row * tensor.cols * size_;
@@ -90,7 +95,8 @@ class Array {
     switch (type_) {
       case DType::bf16: return hn::PromoteTo(kF32, load_bits(kBf16, at));
       case DType::f16: return widen_f16(load_bits(kU16, at));
-      case DType::e4m3: return widen_e4m3(hn::ShiftLeft<8>(hn::PromoteTo(kU16, load_bits(kU8, at))));
+      case DType::e4m3: return widen_e4m3(load_high_bytes(at));
+      case DType::e5m2: return widen_f16(load_high_bytes(at));
       default: return load_bits(kF32, at);
     }
   }
@@ -100,7 +106,8 @@ class Array {
     switch (type_) {
       case DType::bf16: return store_bits(hn::DemoteTo(kBf16, value), at);
       case DType::f16: return store_bits(hn::DemoteTo(kF16, value), at);
-      case DType::e4m3: return store_bits(narrow_e4m3(value), at);
+      case DType::e4m3: return store_bits(narrow_fp8<3, 7>(value, kE4m3Max), at);
+      case DType::e5m2: return store_bits(narrow_fp8<2, 15>(value, kE5m2Max), at);
       default: return store_bits(value, at);
     }
   }
@@ -123,6 +130,10 @@ class Array {
   }
 
  private:
+  static HWY_INLINE hn::Vec<decltype(kU16)> load_high_bytes(const std::byte* at) {
+    return hn::ShiftLeft<8>(hn::PromoteTo(kU16, load_bits(kU8, at)));
+  }
+
   static HWY_NOINLINE Vec load_tail(Array tail, int64_t count) {
     float padded[kLanes] = {};
     std::memcpy(padded, tail.data_, count * tail.size_);
@@ -164,6 +175,19 @@ HWY_INLINE Vec exp_negative(Vec x) {
   series = hn::MulAdd(series, r, splat(1));
   const Vec power = hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kU32, biased)));
   return hn::IfThenZeroElse(hn::Lt(x, splat(-87)), hn::Mul(series, power));
+}
+
+// Keeps a NaN, and its relative accuracy near zero.
+HWY_INLINE Vec tanh(Vec x) {
+  const Vec magnitude = hn::Abs(x);
+  const Vec decay = exp_negative(hn::Mul(magnitude, splat(-2)));
+  const Vec far = hn::CopySign(hn::Div(hn::Sub(splat(1), decay), hn::Add(splat(1), decay)), x);
+  const Vec square = hn::Mul(x, x);
+  Vec series = hn::MulAdd(splat(62.0F / 2835), square, splat(-17.0F / 315));
+  series = hn::MulAdd(series, square, splat(2.0F / 15));
+  series = hn::MulAdd(series, square, splat(-1.0F / 3));
+  series = hn::MulAdd(series, square, splat(1));
+  return hn::IfThenElse(hn::Lt(magnitude, splat(0.25F)), hn::Mul(series, x), far);
 }
 
 }  // namespace quire::cpu::QUIRE_ISA
