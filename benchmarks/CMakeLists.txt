@@ -1,2 +1,4 @@
-add_executable(time_ops time_ops.cpp)
-target_link_libraries(time_ops PRIVATE quire_cuda)
+foreach(program time_gemm time_ops)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE quire_cuda)
+endforeach()

@@ -108,11 +108,8 @@ class Consumer {
       for (int step = 0; step < item.steps; step += T::kSheetSteps) {
         add_sheet(sums, min(item.steps - step, T::kSheetSteps));
       }
-      if constexpr (T::kSplits) {
-        auto* slots = static_cast<SplitSlot*>(params_.gemm.workspace);
-        if (plan.splits > 1 && !merge_splits(sums, slots, plan.splits, item, warp_)) continue;
-      }
-      finish_sums(sums, params_.gemm, item, warp_);
+      auto* slots = static_cast<SplitSlot*>(params_.gemm.workspace);
+      if (item.splits > 1 && !merge_splits(sums, slots, item, warp_)) continue;
       write_sums(sums, params_.gemm, item, warp_, shared_.patches[warp_]);
     }
   }
@@ -203,13 +200,12 @@ __global__ void __launch_bounds__(T::kThreads, 1) block_gemm_kernel(const __grid
 
   // The shuffle tells the compiler that a warp agrees on it.
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarp, 0) - kGroupThreads / kWarp;
-  constexpr bool kWide = T::kColumns > T::kWidth;
   if (warp < 0) {
-    if constexpr (kWide) give_registers<40>();
+    if constexpr (!T::kSwapped) give_registers<56>();
     if (threadIdx.x < kScaleThreads) fetch_scales<T>(params, shared);
     if (threadIdx.x == kScaleThreads) fetch_operands<T>(params, shared);
   } else {
-    if constexpr (kWide) take_registers<232>();
+    if constexpr (!T::kSwapped) take_registers<224>();
     Consumer<T>(params, shared, warp).run();
   }
 }
@@ -218,8 +214,9 @@ template <class T>
 void launch_tiles(const BlockGemm& gemm, const GemmPlan& plan, int processors, cudaStream_t stream) {
   const GemmParams params{map_matrix(gemm.in, gemm.tokens, gemm.inputs, T::kTokens),
                           map_matrix(gemm.weights, gemm.outputs, gemm.inputs, T::kOutputs), gemm, plan};
-  // Equal shares: a thin last wave could not keep the memory busy.
-  const int blocks = ceil_div(plan.items, ceil_div(plan.items, processors));
+  // Equal items are shared out evenly: a thin last wave could not keep the memory busy.
+  const int blocks =
+      plan.splits > 1 ? std::min(plan.items, processors) : ceil_div(plan.items, ceil_div(plan.items, processors));
   constexpr int kBytes = sizeof(typename T::Shared);
   allow_shared_bytes<block_gemm_kernel<T>, kBytes>();
   run("launching a block-scaled product", block_gemm_kernel<T>, {dim3(blocks), T::kThreads, kBytes}, stream, params);

@@ -7,89 +7,73 @@
 // What becomes of a tile's sums. Each warp merges and writes its own 16 rows, without waiting for the others.
 namespace quire::cuda::sm90 {
 
-// The workspace is one of these for each multiprocessor.
+// The workspace is one of these for each item of the last wave.
 struct SplitSlot {
   static constexpr int kWarps = 8;
-  static constexpr int kColumns = 128;
+  static constexpr int kColumns = 256;
 
-  float4 sums[kWarps][kColumns / 8][kWarp];  // of the item with this number
-  unsigned arrivals[kWarp];                  // by warp, at the tile with this number; zero between launches
+  float4 sums[kWarps][kColumns / 8][kWarp];
+  unsigned arrivals[kWarp];  // by warp, counted in a tile's first slot; zero between launches
 };
 
 // Leaves this split's sums in the workspace. The last split to do so adds up all of them, always in the same order, and
 // returns true.
 template <class T>
-__device__ bool merge_splits(typename T::Sums& sums, SplitSlot* slots, int splits, const GemmItem<T>& item, int warp) {
+__device__ bool merge_splits(typename T::Sums& sums, SplitSlot* slots, const GemmItem<T>& item, int warp) {
   static_assert(T::kWarps <= SplitSlot::kWarps && T::kColumns <= SplitSlot::kColumns);
-  constexpr int kEights = T::kColumns / 8;
-  constexpr int kBatch = SplitSlot::kColumns / T::kColumns;  // splits whose loads are in flight together
   const int lane = threadIdx.x % kWarp;
-  SplitSlot* const first = slots + item.tile * splits;
+  SplitSlot* const first = slots + (item.slot - item.split);
 #pragma unroll
-  for (int i = 0; i < kEights; ++i) {
+  for (int i = 0; i < T::kColumns / 8; ++i) {
     __stcg(&first[item.split].sums[warp][i][lane], {sums[i][0], sums[i][1], sums[i][2], sums[i][3]});
     for (float& sum : sums[i]) sum = 0;
   }
   __threadfence();
   __syncwarp();
-  const bool last = lane == 0 && atomicInc(&slots[item.tile].arrivals[warp], splits - 1) == splits - 1;
+  const bool last = lane == 0 && atomicInc(&first->arrivals[warp], item.splits - 1) == item.splits - 1;
   if (!__any_sync(kAllLanes, last)) return false;
   __threadfence();
   __syncwarp();
 
+  // Sixteen loads are in flight at a time, from several splits if the tile is narrow.
+  constexpr int kLoads = T::kWidth / 8;
+  constexpr int kBatch = 16 / kLoads;
+#pragma unroll
+  for (int from = 0; from < T::kColumns / 8; from += kLoads) {
 #pragma unroll 1
-  for (int split = 0; split < splits; split += kBatch) {
-    float4 parts[kBatch][kEights] = {};
+    for (uint32_t split = 0; split < item.splits; split += kBatch) {
+      float4 parts[kBatch * kLoads] = {};
 #pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-#pragma unroll
-      for (int i = 0; i < kEights; ++i) {
-        if (split + b < splits) parts[b][i] = __ldcg(&first[split + b].sums[warp][i][lane]);
+      for (int i = 0; i < kBatch * kLoads; ++i) {
+        const uint32_t other = split + i / kLoads;
+        if (other < item.splits) parts[i] = __ldcg(&first[other].sums[warp][from + i % kLoads][lane]);
       }
-    }
 #pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-#pragma unroll
-      for (int i = 0; i < kEights; ++i) {
-        sums[i][0] += parts[b][i].x;
-        sums[i][1] += parts[b][i].y;
-        sums[i][2] += parts[b][i].z;
-        sums[i][3] += parts[b][i].w;
+      for (int i = 0; i < kBatch * kLoads; ++i) {
+        float(&four)[4] = sums[from + i % kLoads];
+        four[0] += parts[i].x;
+        four[1] += parts[i].y;
+        four[2] += parts[i].z;
+        four[3] += parts[i].w;
       }
     }
   }
   return true;
 }
 
-// Applies the outputs' own scales and biases, where there are any.
-template <class T>
-__device__ void finish_sums(typename T::Sums& sums, const BlockGemm& gemm, const GemmItem<T>& item, int warp) {
-  const auto each = [&](auto change) {
-#pragma unroll
-    for (int i = 0; i < T::kColumns / 8; ++i) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int output = item.first_output + T::output(warp, i, j);
-        if (output < gemm.outputs) change(sums[i][j], output);
-      }
-    }
-  };
-  if (gemm.row_scales) each([&](float& sum, int output) { sum *= __ldg(gemm.row_scales + output); });
-  if (gemm.bias) {
-    each([&](float& sum, int output) {
-      sum += unpack_pair(__ldg(static_cast<const uint16_t*>(gemm.bias) + output), gemm.out_type).x;
-    });
-  }
+// With the output's own scale and bias, where there are any.
+__device__ inline float adjusted(float sum, const BlockGemm& gemm, int output) {
+  const bool inside = output < gemm.outputs;
+  const float scale = inside && gemm.row_scales ? __ldg(gemm.row_scales + output) : 1;
+  const uint32_t bias = inside && gemm.bias ? __ldg(static_cast<const uint16_t*>(gemm.bias) + output) : 0;
+  return sum * scale + unpack_pair(bias, gemm.out_type).x;
 }
 
-// Stores the warp's 16 x 16 sums in 16 bits, with rows for columns if `kTransposed`. Lane l gives the address of row
-// l % 16's first 16 bytes or, from 16 on, its second.
+// Stores the warp's 16 x 16 numbers, with rows for columns if `kTransposed`. Lane l gives the address of row l % 16's
+// first 16 bytes or, from 16 on, its second.
 template <bool kTransposed>
-__device__ void store_square(uint32_t address, const float (&left)[4], const float (&right)[4], DType type) {
-  const uint32_t top_left = pack_pair(left[0], left[1], type);
-  const uint32_t bottom_left = pack_pair(left[2], left[3], type);
-  const uint32_t top_right = pack_pair(right[0], right[1], type);
-  const uint32_t bottom_right = pack_pair(right[2], right[3], type);
+__device__ void store_square(uint32_t address, uint32_t top_left, uint32_t bottom_left, uint32_t top_right,
+                             uint32_t bottom_right) {
   if constexpr (kTransposed) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(top_left),
                  "r"(top_right), "r"(bottom_left), "r"(bottom_right)
@@ -101,18 +85,20 @@ __device__ void store_square(uint32_t address, const float (&left)[4], const flo
   }
 }
 
-// Through the warp's patch of shared memory, so that each lane writes 16 bytes of a token's row.
+// Through the warp's patch of shared memory, so that each lane writes 16 bytes of a token's row. `pair(i, j)` gives
+// sums[i][j] and the next in 16 bits.
 template <class T>
-__device__ void write_sums(const typename T::Sums& sums, const BlockGemm& gemm, const GemmItem<T>& item, int warp,
-                           typename T::Patch& patch) {
+__device__ void write_pairs(const BlockGemm& gemm, const GemmItem<T>& item, int warp, typename T::Patch& patch,
+                            auto pair) {
   constexpr int kPieces = T::kPatchOutputs / 8;
   const int lane = threadIdx.x % kWarp;
 #pragma unroll
   for (int column = 0; column < T::kColumns; column += T::kPatchOutputs) {
 #pragma unroll
     for (int piece = 0; piece < kPieces; piece += 2) {
-      store_square<T::kSwapped>(shared_address(&patch[lane % 16][piece + lane / 16]), sums[column / 8 + piece],
-                                sums[column / 8 + piece + 1], gemm.out_type);
+      const int i = column / 8 + piece;
+      store_square<T::kSwapped>(shared_address(&patch[lane % 16][piece + lane / 16]), pair(i, 0), pair(i, 2),
+                                pair(i + 1, 0), pair(i + 1, 2));
     }
     __syncwarp();
     const int first_token = item.first_token + (T::kSwapped ? column : warp * kWarpRows);
@@ -127,6 +113,21 @@ __device__ void write_sums(const typename T::Sums& sums, const BlockGemm& gemm, 
       }
     }
     __syncwarp();
+  }
+}
+
+// The tensor cores idle meanwhile, so the usual case has a short path of its own.
+template <class T>
+__device__ void write_sums(const typename T::Sums& sums, const BlockGemm& gemm, const GemmItem<T>& item, int warp,
+                           typename T::Patch& patch) {
+  if (gemm.row_scales || gemm.bias) {
+    write_pairs(gemm, item, warp, patch, [&](int i, int j) {
+      return pack_pair(adjusted(sums[i][j], gemm, item.first_output + T::output(warp, i, j)),
+                       adjusted(sums[i][j + 1], gemm, item.first_output + T::output(warp, i, j + 1)), gemm.out_type);
+    });
+  } else {
+    write_pairs(gemm, item, warp, patch,
+                [&](int i, int j) { return pack_pair(sums[i][j], sums[i][j + 1], gemm.out_type); });
   }
 }
 

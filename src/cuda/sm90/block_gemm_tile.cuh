@@ -22,7 +22,6 @@ struct GemmTile {
   static constexpr int kTokens = kGemmShapes[kShape].tokens;
   static constexpr int kOutputs = kGemmShapes[kShape].outputs;
   static constexpr int kDepth = kGemmShapes[kShape].depth;
-  static constexpr bool kSplits = kGemmShapes[kShape].splits;
 
   static constexpr bool kSwapped = kTokens <= kProductRows;  // the weights give the rows
   static constexpr int kRows = kSwapped ? kOutputs : kTokens;
@@ -83,12 +82,14 @@ struct GemmItem {
   static constexpr uint32_t kBandTiles = 16;
 
   __device__ GemmItem(const GemmPlan& plan, uint32_t number) {
-    const uint32_t splits = T::kSplits ? plan.splits : 1;
-    tile = number / splits;
-    split = number % splits;
+    const bool whole = number < plan.whole_tiles;
+    splits = whole ? 1 : plan.splits;
+    slot = whole ? 0 : number - plan.whole_tiles;
+    split = slot % splits;
     first_step = split * plan.steps / splits;
     steps = (split + 1) * plan.steps / splits - first_step;
 
+    const uint32_t tile = number - slot + slot / splits;
     const uint32_t band = tile / (kBandTiles * plan.output_tiles);
     const uint32_t within = tile % (kBandTiles * plan.output_tiles);
     const uint32_t height = min(kBandTiles, plan.token_tiles - band * kBandTiles);
@@ -96,7 +97,8 @@ struct GemmItem {
     first_output = within / height * T::kOutputs;
   }
 
-  int tile, split;
+  uint32_t split, splits;
+  uint32_t slot;  // in the workspace
   int first_step, steps;
   int first_token, first_output;
 };
