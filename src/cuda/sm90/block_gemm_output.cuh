@@ -25,7 +25,7 @@ __device__ bool merge_splits(typename T::Sums& sums, SplitSlot* slots, const Gem
   SplitSlot* const first = slots + (item.slot - item.split);
 #pragma unroll
   for (int i = 0; i < T::kColumns / 8; ++i) {
-    __stcg(&first[item.split].sums[warp][i][lane], {sums[i][0], sums[i][1], sums[i][2], sums[i][3]});
+    first[item.split].sums[warp][i][lane] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
     for (float& sum : sums[i]) sum = 0;
   }
   __threadfence();
