@@ -10,7 +10,7 @@
 #include "cuda/attention/attention.h"
 #include "cuda/common/kernels.h"
 #include "cuda/cublas.h"
-#include "cuda/gemm.h"
+#include "cuda/gemm/gemm.h"
 #include "cuda/runtime.h"
 #include "cuda/uploader.h"
 

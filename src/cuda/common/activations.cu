@@ -5,10 +5,38 @@
 namespace quire::cuda::QUIRE_TIER {
 namespace {
 
+// Weights come this way too, and must round as on the CPU: hence a true division.
+__device__ void store_scaled(const Activation& out, int64_t index, Vec v, float scale) {
+  for (float& value : v.values) value /= scale;
+  store(out.values.data, index, DType::e4m3, v);
+}
+
+__device__ float largest_of(const Vec& v, float largest) {
+  for (const float value : v.values) largest = fmaxf(largest, fabsf(value));
+  return largest;
+}
+
+// `write_row` for fp8_group. A group is held by neighbouring lanes, and those past the row's end take part with zeros.
+template <class Produce>
+__device__ void write_groups(const Activation& out, Produce produce) {
+  constexpr int kLanes = kScaleGroup / kVec;
+  const int vecs = static_cast<int>(out.values.cols / kVec);
+  float* scales = out.scales + int64_t{blockIdx.x} * ceil_div(vecs, kLanes);
+  for (int i = blockIdx.y * blockDim.x + threadIdx.x; i < round_up(vecs, kWarp); i += gridDim.y * blockDim.x) {
+    const Vec v = i < vecs ? produce(i) : Vec{};
+    const float scale = lane_reduce(largest_of(v, kMinAmax), Max(), kLanes) / kE4m3Max;
+    if (i < vecs) {
+      if (i % kLanes == 0) scales[i / kLanes] = scale;
+      store_scaled(out, int64_t{blockIdx.x} * vecs + i, v, scale);
+    }
+  }
+}
+
 // Writes token blockIdx.x of `out` from `produce(i)`, its i-th Vec. A row may be shared among gridDim.y blocks, unless
 // it has a scale of its own. That takes two passes, and calling `produce` twice is cheaper than storing what it gave.
 template <class Produce>
 __device__ void write_row(const Activation& out, Produce produce) {
+  if (out.format.kind == ActFormat::fp8_group) return write_groups(out, produce);
   const int vecs = static_cast<int>(out.values.cols / kVec);
   const int64_t row = int64_t{blockIdx.x} * vecs;
   if (out.format.kind != ActFormat::fp8_token) {
@@ -20,16 +48,10 @@ __device__ void write_row(const Activation& out, Produce produce) {
   }
 
   float largest = kMinAmax;
-  for (int i = threadIdx.x; i < vecs; i += blockDim.x) {
-    for (const float value : produce(i).values) largest = fmaxf(largest, fabsf(value));
-  }
+  for (int i = threadIdx.x; i < vecs; i += blockDim.x) largest = largest_of(produce(i), largest);
   const float scale = block_reduce(largest, Max(), 0.0F) / kE4m3Max;
   if (threadIdx.x == 0) out.scales[blockIdx.x] = scale;
-  for (int i = threadIdx.x; i < vecs; i += blockDim.x) {
-    Vec v = produce(i);
-    for (float& value : v.values) value /= scale;  // weights come this way too, and must round as on the CPU
-    store(out.values.data, row + i, DType::e4m3, v);
-  }
+  for (int i = threadIdx.x; i < vecs; i += blockDim.x) store_scaled(out, row + i, produce(i), scale);
 }
 
 __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(QuantizeArgs args) {
@@ -83,7 +105,7 @@ __global__ void __launch_bounds__(kMaxThreads) silu_mul_kernel(SiluMulArgs args,
   });
 }
 
-// For a kernel whose only reduction, if any, is `write_row`'s.
+// For a kernel whose only reduction over a row, if any, is `write_row`'s.
 Grid spread(const Activation& out) {
   constexpr int64_t kThreads = 256;
   const int64_t vecs = out.values.cols / kVec;

@@ -1,0 +1,91 @@
+#include "cuda/gemm/gemm.h"
+
+#include "base/error.h"
+#include "cuda/gemm/choice.h"
+#include "cuda/gemm/library.h"
+#include "cuda/gemm/packing.h"
+#include "cuda/sm80/widening_gemm.h"
+#include "cuda/sm90/block_gemm.h"
+
+namespace quire::cuda {
+namespace {
+
+Buffer zeroed(Backend& backend, int64_t bytes) {
+  Buffer buffer = backend.allocate(bytes);
+  backend.fill(buffer.data(), 0, bytes);
+  return buffer;
+}
+
+}  // namespace
+
+Gemm::Gemm(Backend& backend, cudaStream_t stream)
+    : backend_(backend),
+      stream_(stream),
+      processors_(backend.info().processors),
+      library_(std::make_unique<LibraryGemm>(backend, stream)),
+      widening_workspace_(zeroed(backend, sm80::widening_gemm_workspace(processors_))) {
+  if (backend.info().tier == KernelTier::sm90) {
+    block_workspace_ = zeroed(backend, sm90::block_gemm_workspace(processors_));
+  }
+}
+
+Gemm::~Gemm() = default;
+
+Choice Gemm::select(const LayerDesc& layer, const DeviceInfo& device) {
+  Choice choice = choose_gemm(layer, device.tier);
+  choice.bytes = packed_bytes(choice);
+  return choice;
+}
+
+PackedWeight Gemm::pack(const Choice& choice, WeightShard shard) {
+  return pack_weights(backend_, stream_, choice, shard);
+}
+
+void Gemm::run(const LinearArgs& args, bool first_scale_only) {
+  const Choice& choice = args.weight->choice;
+  QUIRE_CHECK(args.in.format.kind == choice.input.kind && args.in.values.cols == choice.layer.inputs);
+  QUIRE_CHECK(args.out.cols == choice.layer.outputs && args.out.rows == args.in.values.rows);
+  QUIRE_CHECK(args.out.dtype == choice.layer.dtype || choice.layer.weights == WeightFormat::wide);
+  if (args.out.rows == 0) return;
+  switch (kernel_of(choice)) {
+    case GemmKernel::library: return library_->run(args, first_scale_only);
+    case GemmKernel::blocks: return run_blocks(args);
+    case GemmKernel::widening: return run_widening(args);
+  }
+}
+
+void Gemm::run_blocks(const LinearArgs& args) {
+  const PackedWeight& weight = *args.weight;
+  const bool by_block = weight.choice.layer.weights == WeightFormat::fp8_block;
+  sm90::launch(sm90::BlockGemm{.tokens = static_cast<int>(args.out.rows),
+                               .outputs = static_cast<int>(args.out.cols),
+                               .inputs = static_cast<int>(args.in.values.cols),
+                               .in = args.in.values.data,
+                               .in_scales = args.in.scales,
+                               .weights = weight.values.data(),
+                               .block_scales = block_scales(weight),
+                               .row_scales = by_block ? nullptr : weight.scales.as<float>(),
+                               .bias = weight.bias.data(),
+                               .out = args.out.data,
+                               .out_type = args.out.dtype,
+                               .workspace = block_workspace_.data()},
+               processors_, stream_);
+}
+
+void Gemm::run_widening(const LinearArgs& args) {
+  const PackedWeight& weight = *args.weight;
+  sm80::launch(sm80::WideningGemm{.tokens = static_cast<int>(args.out.rows),
+                                  .outputs = static_cast<int>(args.out.cols),
+                                  .inputs = static_cast<int>(args.in.values.cols),
+                                  .type = args.out.dtype,
+                                  .in = args.in.values.data,
+                                  .weights = weight.values.data(),
+                                  .row_scales = weight.scales.as<float>(),
+                                  .block_scales = block_scales(weight),
+                                  .bias = weight.bias.data(),
+                                  .out = args.out.data,
+                                  .workspace = widening_workspace_.data()},
+               processors_, stream_);
+}
+
+}  // namespace quire::cuda

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+
+#include "backend/backend.h"
+
+namespace quire::cuda {
+
+// Products on cuBLASLt.
+class LibraryGemm {
+ public:
+  LibraryGemm(Backend& backend, cudaStream_t stream);
+  ~LibraryGemm();
+
+  void run(const LinearArgs& args, bool first_scale_only);  // as Gemm::run
+
+ private:
+  struct Session;
+
+  cudaStream_t stream_;
+  Buffer workspace_;
+  Buffer ones_;  // float: the token scales of a statically scaled input, whose one scale is folded into the weights'
+  std::unique_ptr<Session> session_;
+};
+
+}  // namespace quire::cuda
