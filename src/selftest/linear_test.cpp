@@ -55,6 +55,10 @@ TEST_P(Ops, LinearOverManyTiles) {
   std::vector<LayerShape> shapes = {{{272}, 16, true, {261}}};
   if (gpu()) shapes = {{{912, 192, 192}, 400, true, {520, 1030, 2101}}, {{9008, 9008}, 144, false, {2, 33}}};
   expect_products(backend(), random_, dtype(), {kRowWise, kBlockWise}, shapes);
+  if (backend().info().tier != KernelTier::sm90 || dtype() != DType::bf16) return;
+  // Hopper's block-scaled kernel splits large tiles too: those of a last wave that is far from full.
+  expect_products(backend(), random_, dtype(), {kBlockWise},
+                  {{{528}, 8208, true, {260}}, {{1040}, 8208, false, {1030}}, {{2064}, 2064, true, {2101}}});
 }
 
 // GPU kernels share a long sum among blocks, and FP8 tensor cores lose bits in it.
