@@ -168,6 +168,7 @@ class Attention {
   void add_seen_values(Range queries, int64_t position) {
     const int64_t shared_begin = seen(queries.end - 1, position).begin;
     const Range shared = {shared_begin, greater(shared_begin, seen(queries.begin, position).end)};
+    if (shared.end - shared.begin == kKeyTile) return add_values(queries, shared);
     for (int64_t query = queries.begin; query < queries.end; ++query) {
       const Range own = seen(query, position);
       add_values({query, query + 1}, {own.begin, lesser(own.end, shared.begin)});

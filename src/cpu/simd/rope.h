@@ -32,8 +32,11 @@ inline void butterflies(float* head, int64_t size, int64_t distance) {
   }
 }
 
-inline void store_divided(Array in, float divisor, Array out, int64_t size) {
-  for (int64_t i = 0; i < size; i += kLanes) out.store(i, hn::Div(in.load(i), splat(divisor)));
+HWY_INLINE void store_divided(Array in, float divisor, Array out, int64_t size) {
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Vec value = in.load(i);
+    out.store(i, divisor == 1 ? value : hn::Div(value, splat(divisor)));
+  }
 }
 
 // The Hadamard transform of RopeStoreArgs::mix.

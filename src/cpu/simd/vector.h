@@ -90,26 +90,22 @@ class Array {
 
   HWY_INLINE Array from(int64_t index) const { return {data_ + index * size_, type_}; }
 
+  // These two branch, since a switch over all the types becomes a jump table, which is slower.
   HWY_INLINE Vec load(int64_t index) const {
     const std::byte* at = data_ + index * size_;
-    switch (type_) {
-      case DType::bf16: return hn::PromoteTo(kF32, load_bits(kBf16, at));
-      case DType::f16: return widen_f16(load_bits(kU16, at));
-      case DType::e4m3: return widen_e4m3(load_high_bytes(at));
-      case DType::e5m2: return widen_f16(load_high_bytes(at));
-      default: return load_bits(kF32, at);
-    }
+    if (type_ == DType::bf16) return hn::PromoteTo(kF32, load_bits(kBf16, at));
+    if (size_ == 4) return load_bits(kF32, at);
+    if (size_ == 2) return widen_f16(load_bits(kU16, at));
+    const auto high_bytes = hn::ShiftLeft<8>(hn::PromoteTo(kU16, load_bits(kU8, at)));
+    return type_ == DType::e4m3 ? widen_e4m3(high_bytes) : widen_f16(high_bytes);
   }
 
   HWY_INLINE void store(int64_t index, Vec value) const {
     std::byte* at = data_ + index * size_;
-    switch (type_) {
-      case DType::bf16: return store_bits(hn::DemoteTo(kBf16, value), at);
-      case DType::f16: return store_bits(hn::DemoteTo(kF16, value), at);
-      case DType::e4m3: return store_bits(narrow_fp8<3, 7>(value, kE4m3Max), at);
-      case DType::e5m2: return store_bits(narrow_fp8<2, 15>(value, kE5m2Max), at);
-      default: return store_bits(value, at);
-    }
+    if (type_ == DType::bf16) return store_bits(hn::DemoteTo(kBf16, value), at);
+    if (size_ == 4) return store_bits(value, at);
+    if (size_ == 2) return store_bits(hn::DemoteTo(kF16, value), at);
+    store_bits(type_ == DType::e4m3 ? narrow_fp8<3, 7>(value, kE4m3Max) : narrow_fp8<2, 15>(value, kE5m2Max), at);
   }
 
   // These two touch nothing from `end` on. Lanes past it read as zero.
@@ -130,10 +126,6 @@ class Array {
   }
 
  private:
-  static HWY_INLINE hn::Vec<decltype(kU16)> load_high_bytes(const std::byte* at) {
-    return hn::ShiftLeft<8>(hn::PromoteTo(kU16, load_bits(kU8, at)));
-  }
-
   static HWY_NOINLINE Vec load_tail(Array tail, int64_t count) {
     float padded[kLanes] = {};
     std::memcpy(padded, tail.data_, count * tail.size_);
