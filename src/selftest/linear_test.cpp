@@ -157,13 +157,16 @@ TEST_P(Ops, LinearReplaysFromAGraphWithTheSameBits) {
 }
 
 TEST_P(Ops, LinearChoiceTellsItsInputAndItsBytes) {
+  bool bias = false;
   for (const Scheme& scheme : all_schemes()) {
+    bias = !bias;
     const int64_t before = backend().memory().allocated;
-    const LinearLayer layer(backend(), random_, dtype(), scheme, {{64, 32}, 528, scheme.input.kind % 2 == 0});
+    const LinearLayer layer(backend(), random_, dtype(), scheme, {{64, 32}, 528, bias});
     const int64_t allocated = backend().memory().allocated - before;
     const Choice& choice = layer.packed.choice;
-    EXPECT_LE(allocated, choice.bytes) << layer.name;
-    EXPECT_GE(allocated, choice.bytes - choice.bytes / 20) << layer.name;
+    // A LayerDesc does not tell of a bias, so a back end may count one or not.
+    EXPECT_LE(allocated - layer.packed.bias.bytes(), choice.bytes) << layer.name;
+    EXPECT_GE(allocated, choice.bytes - choice.bytes / 50) << layer.name;
 
     const ActFormat::Kind asked = scheme.input.kind;
     const ActFormat::Kind taken = choice.input.kind;
