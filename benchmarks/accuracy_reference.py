@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accuracy_attention import AttentionRounding, key_offsets
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from torch import Tensor, nn
@@ -61,13 +62,15 @@ def round_fp8(values: Tensor, scale: Tensor | None = None) -> Tensor:
 
 
 def attention(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **_: Any
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **options: Any
 ) -> tuple[Tensor, None]:
     """Causal attention over [1, heads, tokens, size], after the module's roundings if it has any."""
-    if hasattr(module, "roundings"):
-        q, k, v = (rounding(x) for rounding, x in zip(module.roundings, (q, k, v), strict=True))
+    if hasattr(module, "rounding"):
+        q, k, v = module.rounding(q, k, v)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = q @ k.mT * scaling + torch.full((q.shape[2],) * 2, -torch.inf, device=q.device).triu(1)
+    hidden = torch.full((q.shape[2],) * 2, -torch.inf, device=q.device)
+    window = None if options.get("probe") else options.get("sliding_window")
+    scores = q @ k.mT * scaling + (hidden.triu(1) + hidden.tril(-(window or len(hidden))))
     return (scores.softmax(-1) @ v).transpose(1, 2), None
 
 
@@ -100,8 +103,10 @@ class Emulation:
         model.load_state_dict(tensors, assign=True)
         return cls(model.eval().requires_grad_(False), scales)
 
-    def add_roundings(self, dtype: str, fp8_cache: bool, quantize: bool = False) -> None:
-        """Rounds wherever Quire stores a value, given --dtype, --kv-cache-dtype fp8 and --quantization fp8."""
+    def add_roundings(
+        self, dtype: str, fp8_cache: bool, quantize: bool = False, e5m2: bool = False, fp8_queries: bool = False
+    ) -> None:
+        """Rounds wherever Quire stores a value, given --dtype, an FP8 cache in every layer and --quantization fp8."""
 
         def narrow(values: Tensor) -> Tensor:
             return values.to(getattr(torch, dtype)).float()
@@ -112,17 +117,26 @@ class Emulation:
         def round_output(module: nn.Module) -> None:
             module.register_forward_hook(lambda _, inputs, output: narrow(output))
 
+        layers: dict[str, nn.Module] = {}
         round_output(self.model.model.norm)
         for name, module in self.model.model.named_modules(prefix="model"):
             if name.endswith("layernorm") or name == "model.norm":
                 round_input(module, lambda residual: residual.copy_(narrow(residual)))  # the next sum reads it too
             elif name.endswith("self_attn"):
-                both = self.scales.get(f"{name}.kv_scale", torch.ones((), device=DEVICE))
-                cache = [partial(round_fp8, scale=self.scales.get(f"{name}.{kind}_scale", both)) for kind in "kv"]
-                module.roundings = [narrow, *cache] if fp8_cache else [narrow] * 3
+                module.rounding = AttentionRounding(getattr(torch, dtype), getattr(torch, dtype))
+                layers[name] = module
             elif isinstance(module, nn.Linear):
                 if quantize:
                     module.weight.copy_(round_fp8(module.weight))
                 fp8 = quantize or f"{name}.weight_scale" in self.scales
                 round_input(module, partial(round_fp8, scale=self.scales.get(f"{name}.input_scale")) if fp8 else narrow)
                 round_output(module)
+
+        offsets = key_offsets(self.model) if fp8_cache else []
+        for index, (name, layer) in enumerate(layers.items()):
+            both = self.scales.get(f"{name}.kv_scale")
+            q, k, v = (self.scales.get(f"{name}.{kind}_scale", None if kind == "q" else both) for kind in "qkv")
+            if fp8_cache:
+                layer.rounding.use_fp8_cache(torch.float8_e5m2 if e5m2 else torch.float8_e4m3fn, offsets[index], k, v)
+            if fp8_queries:
+                layer.rounding.use_fp8_queries(q)

@@ -2,46 +2,35 @@
 
 #include <string>
 
+#include "layers/attention_group.h"
 #include "layers/linear.h"
 
 namespace quire {
 
-// What all the attention layers of a model have in common: the kernel and the rotation.
-class AttentionGroup {
- public:
-  explicit AttentionGroup(Loader& loader);
-
-  const AttentionChoice& choice() const { return choice_; }
-  const float* frequencies() const { return frequencies_.as<float>(); }
-
-  // Once a pass, before the first layer.
-  void plan(Pass& pass) const;
-
- private:
-  AttentionChoice choice_;
-  Buffer frequencies_;
-};
-
 // Causal self-attention with RoPE over the paged cache, and its four projections.
 class Attention {
  public:
-  // `group` must outlive the layer. With `qk_norm`, each query and key head is RMS-normalized before it is rotated.
-  Attention(Loader& loader, const std::string& name, const AttentionGroup& group, int layer, bool qk_norm);
+  // Becomes the next layer of `group`, which must outlive it. With `qk_norm`, each query and key head is
+  // RMS-normalized before it is rotated.
+  Attention(Loader& loader, const std::string& name, AttentionGroup& group, bool qk_norm);
 
   const Linear& first() const { return qkv_; }
   Tensor operator()(Pass& pass, const Activation& x) const;
 
  private:
+  void set_key_offsets(Backend& backend, const Tensor& qkv) const;
+
   const AttentionGroup* group_;
-  int layer_;
+  int layer_ = 0;
   Linear qkv_;
   Linear out_;
   Buffer q_norm_;
   Buffer k_norm_;
   float eps_;
   bool fused_;
-  float k_scale_ = 1;
-  float v_scale_ = 1;
+  int offset_positions_;
+  Buffer key_offsets_;  // with an FP8 cache; `probe_keys` fills it
+  CacheLayer scales_;   // without its pages
 };
 
 }  // namespace quire

@@ -27,6 +27,7 @@ struct Precision {
   bool quantize_fp8 = false;        // 16-bit matrices become FP8 by channel, with inputs by token
   std::optional<bool> fp8_queries;  // empty: where the checkpoint has scales for them and they are faster
   Fusion fusion;
+  bool dry = false;  // the back end reads no weights, so none are converted, compared or made up
 };
 
 // What layers load themselves through. It keeps account of the tensors that they take and the kernels that they get.

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "layers/attention_group.h"
 #include "layers/linear.h"
 #include "layers/pass.h"
 #include "step/plan.h"
@@ -14,7 +15,7 @@ class Model {
   virtual ~Model() = default;
 
   virtual std::vector<CacheSpec> cache_specs() const = 0;
-  virtual const AttentionChoice& attention() const = 0;
+  virtual const AttentionGroup& attention() const = 0;
   virtual Widths widths() const = 0;
 
   // A pass calls these in order. They are apart so that a pipeline stage can run the middle alone.

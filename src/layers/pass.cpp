@@ -29,4 +29,15 @@ Scratch::Scratch(Backend& backend, DType dtype, int tokens, const Widths& widths
       input(backend, dtype, tokens, std::max(widths.hidden, widths.queries)),
       gated(backend, dtype, tokens, widths.gated) {}
 
+AttentionPlan::AttentionPlan(Backend& backend, const AttentionDesc& layer, int seqs, int tokens)
+    : layer(layer), workspace(backend.allocate(backend.attention_workspace(layer, seqs, tokens))) {
+  backend.fill(workspace.data(), 0, workspace.bytes());
+}
+
+void Pass::plan_attention() const {
+  for (const AttentionPlan& plan : plans) {
+    backend.plan_attention({.layer = plan.layer, .batch = batch, .workspace = plan.workspace.data()});
+  }
+}
+
 }  // namespace quire

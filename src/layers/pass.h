@@ -42,6 +42,14 @@ struct Scratch {
   InputBuffer gated;  // apart from `input`, since one op reads that and writes this
 };
 
+// Where a step's attention work is shared out, for all the layers of one kind.
+struct AttentionPlan {
+  AttentionPlan(Backend& backend, const AttentionDesc& layer, int seqs, int tokens);
+
+  AttentionDesc layer;
+  Buffer workspace;
+};
+
 // All that a layer needs to run one step.
 struct Pass {
   Tensor rows(const Buffer& buffer, int64_t width) const { return buffer.view(scratch.dtype, batch.tokens, width); }
@@ -54,12 +62,16 @@ struct Pass {
     backend.quantize({.in = out.wide, .out = out});
   }
 
+  // Once a pass, before the first layer.
+  void plan_attention() const;
+
   Backend& backend;
   const Scratch& scratch;
   Batch batch;
   RowTables tables;
-  std::span<void* const> pages;  // by layer
-  void* attention_workspace = nullptr;
+  std::span<void* const> pages;          // by layer
+  std::span<const AttentionPlan> plans;  // by kind of layer
+  bool probe = false;  // in `probe_keys`, where all layers follow the first plan and measure their keys
 };
 
 // The residual stream between blocks. Its value is the sum of the two, which the next norm takes as it goes.

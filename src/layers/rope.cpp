@@ -22,4 +22,10 @@ std::vector<float> rope_frequencies(const RopeConfig& rope, int head_size) {
   return frequencies;
 }
 
+std::complex<double> mean_rotation(double frequency, int positions) {
+  const double half = frequency / 2;
+  if (std::sin(half) == 0) return 1;
+  return std::polar(1.0, half * (positions - 1)) * (std::sin(half * positions) / (positions * std::sin(half)));
+}
+
 }  // namespace quire

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <complex>
 #include <vector>
 
 #include "checkpoint/config.h"
@@ -8,5 +9,8 @@ namespace quire {
 
 // Radians a position for each of a head's head_size / 2 pairs of channels.
 std::vector<float> rope_frequencies(const RopeConfig& rope, int head_size);
+
+// The mean of a pair's rotation over the first so many positions: about 1 if it barely turns there, and 0 if often.
+std::complex<double> mean_rotation(double frequency, int positions);
 
 }  // namespace quire

@@ -15,9 +15,9 @@ namespace {
 constexpr const char* kEmbedding = "model.embed_tokens";
 
 struct Block {
-  Block(Loader& loader, const std::string& name, const AttentionGroup& group, int layer, const LlamaTraits& traits)
+  Block(Loader& loader, const std::string& name, AttentionGroup& group, const LlamaTraits& traits)
       : attention_norm(loader, name + ".input_layernorm"),
-        attention(loader, name + ".self_attn", group, layer, traits.qk_norm),
+        attention(loader, name + ".self_attn", group, traits.qk_norm),
         mlp_norm(loader, name + ".post_attention_layernorm"),
         mlp(loader, name + ".mlp") {}
 
@@ -42,15 +42,16 @@ class Llama final : public Model {
         norm_(loader, "model.norm"),
         head_(Linear::head(loader, "lm_head", kEmbedding)) {
     for (int layer = 0; layer < config_.layers; ++layer) {
-      blocks_.emplace_back(loader, fmt::format("model.layers.{}", layer), group_, layer, traits);
+      blocks_.emplace_back(loader, fmt::format("model.layers.{}", layer), group_, traits);
     }
   }
 
+  // Layers with a window keep the blocks behind it, so all share one table.
   std::vector<CacheSpec> cache_specs() const override {
-    return {{.layers = config_.layers, .block_tokens = attention().layer.block_tokens}};
+    return {{.layers = config_.layers, .block_tokens = group_.shape().block_tokens}};
   }
 
-  const AttentionChoice& attention() const override { return group_.choice(); }
+  const AttentionGroup& attention() const override { return group_; }
 
   Widths widths() const override {
     const Block& block = blocks_.front();
@@ -63,7 +64,7 @@ class Llama final : public Model {
   Hidden embed(Pass& pass) const override { return embedding_(pass); }
 
   Hidden forward(Pass& pass, Hidden hidden) const override {
-    group_.plan(pass);
+    pass.plan_attention();
     for (const Block& block : blocks_) hidden = block.forward(pass, hidden);
     return hidden;
   }

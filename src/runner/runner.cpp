@@ -31,12 +31,6 @@ Capacity capacity_of(const Model& model, const RunnerConfig& config) {
           .groups = model.cache_specs()};
 }
 
-Buffer zeroed(Backend& backend, int64_t bytes) {
-  Buffer buffer = backend.allocate(bytes);
-  backend.fill(buffer.data(), 0, bytes);
-  return buffer;
-}
-
 }  // namespace
 
 Runner::Runner(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model, const RunnerConfig& config)
@@ -44,14 +38,15 @@ Runner::Runner(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model, c
       model_(std::move(model)),
       capacity_(capacity_of(*model_, config)),
       state_(*backend_, capacity_),
-      scratch_(*backend_, model_->attention().layer.dtype, config.step_tokens, model_->widths()),
-      attention_workspace_(
-          zeroed(*backend_, backend_->attention_workspace(model_->attention().layer, config.rows, config.step_tokens))),
+      scratch_(*backend_, model_->attention().shape().dtype, config.step_tokens, model_->widths()),
       picked_(backend_->allocate(config.rows * model_->head().inputs() * size_of(scratch_.dtype))),
       sampler_(*backend_, model_->head().weight(), state_, capacity_, config.logprobs_mode),
       pages_(capacity_.groups.front().layers),
       flights_(config.depth) {
   QUIRE_CHECK(capacity_.groups.size() == 1 && config.rows <= config.step_tokens);
+  for (const AttentionChoice& kind : model_->attention().kinds()) {
+    plans_.emplace_back(*backend_, kind.layer, config.rows, config.step_tokens);
+  }
   for (Flight& flight : flights_) {
     flight.staging = backend_->allocate_host(kStagingBytes);
     flight.sampling = sampler_.make_step();
@@ -86,7 +81,12 @@ void Runner::warm_up() {
   first.done->wait();
 }
 
-int64_t Runner::block_bytes() const { return std::ssize(pages_) * model_->attention().page_bytes; }
+int64_t Runner::block_bytes() const {
+  const AttentionGroup& attention = model_->attention();
+  int64_t bytes = 0;
+  for (int layer = 0; layer < attention.layers(); ++layer) bytes += attention.choice(layer).page_bytes;
+  return bytes;
+}
 
 int64_t Runner::graph_bytes() const {
   return backend_->info().gpu ? std::ssize(graphs_) * std::ssize(pages_) * kGraphBytesPerLayer : 0;
@@ -97,8 +97,10 @@ void Runner::start(int blocks, int model_len) {
   capacity_.blocks = blocks;
   capacity_.model_len = model_len;
   cache_ = backend_->allocate(blocks * block_bytes());
-  for (int64_t layer = 0; layer < std::ssize(pages_); ++layer) {
-    pages_[layer] = cache_.as<std::byte>() + layer * blocks * model_->attention().page_bytes;
+  auto* next = cache_.as<std::byte>();
+  for (int layer = 0; layer < std::ssize(pages_); ++layer) {
+    pages_[layer] = next;
+    next += blocks * model_->attention().choice(layer).page_bytes;
   }
   for (auto& [rows, graph] : graphs_) {
     graph = backend_->capture([this, size = rows] { run_pass(state_.batch(size, size, 1), size); });
@@ -112,7 +114,7 @@ void Runner::run_pass(const Batch& batch, int picks) {
             .batch = batch,
             .tables = state_.tables(),
             .pages = pages_,
-            .attention_workspace = attention_workspace_.data()};
+            .plans = plans_};
   backend_->gather_inputs({.tables = pass.tables, .batch = batch});
   final_ = model_->finish(pass, model_->forward(pass, model_->embed(pass)));
   if (picks == 0) return;

@@ -38,6 +38,7 @@ class Runner final : public Executor {
   Runner(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model, const RunnerConfig& config);
   ~Runner() override;
 
+  int block_tokens() const { return capacity_.groups.front().block_tokens; }
   int64_t block_bytes() const;  // in all layers together
   int64_t graph_bytes() const;  // an upper estimate of what `start` needs beside the cache
 
@@ -68,7 +69,7 @@ class Runner final : public Executor {
   Capacity capacity_;
   DeviceState state_;
   Scratch scratch_;
-  Buffer attention_workspace_;
+  std::vector<AttentionPlan> plans_;
   Buffer picked_;  // the head's input
   Sampler sampler_;
   Tensor final_;  // what Model::finish gave: the same memory in every pass
