@@ -6,3 +6,8 @@ file(GLOB cases CONFIGURE_DEPENDS *_test.cpp)
 add_library(quire_selftest_cases OBJECT ${cases})
 target_link_libraries(quire_selftest_cases PUBLIC quire_selftest)
 target_compile_options(quire_selftest_cases PRIVATE -Og)
+
+# The matrix spends most of its time in the reference.
+if(NOT QUIRE_SANITIZE)
+  set_source_files_properties(reference.cpp PROPERTIES COMPILE_OPTIONS -O3)
+endif()

@@ -8,14 +8,17 @@
 
 #include "cpu/cpu_backend.h"
 #include "cuda/cuda_backend.h"
+#include "selftest/watchdog.h"
 
 namespace quire::test {
 namespace {
 
 // Kept for a whole suite, since opening a GPU takes a while.
 std::map<std::string, std::unique_ptr<Backend>> open_backends;
+std::vector<Target> chosen_targets;
 
 std::vector<Target> backends() {
+  if (!chosen_targets.empty()) return chosen_targets;
   std::vector<Target> result;
   for (const auto& set : cpu::instruction_sets()) {
     std::string name = fmt::format("cpu_{}", set);
@@ -40,6 +43,8 @@ std::vector<Target> backends_by_type() {
 
 }  // namespace
 
+void choose_targets(std::vector<Target> targets) { chosen_targets = std::move(targets); }
+
 void report(const std::string& message) {
   // One broken kernel fails most cases of a test, and the first few say enough.
   constexpr int kMostReports = 8;
@@ -54,6 +59,7 @@ void Ops::SetUp() {
   auto& backend = open_backends[GetParam().name];
   if (!backend) backend = GetParam().make();
   backend_ = backend.get();
+  if (backend_ && !responds(*backend_)) GTEST_SKIP() << "an earlier failure left the device unusable";
   if (backend_) return;
   if (std::getenv("QUIRE_REQUIRE_GPU")) FAIL() << "QUIRE_REQUIRE_GPU is set, and there is no GPU";
   GTEST_SKIP() << "no GPU";

@@ -7,6 +7,7 @@
 #include <memory>
 #include <ostream>
 #include <string>
+#include <vector>
 
 #include "selftest/device.h"
 
@@ -19,6 +20,9 @@ struct Target {
 
   friend std::ostream& operator<<(std::ostream& out, const Target& target) { return out << target.name; }
 };
+
+// Puts these in the place of every back end. It has no effect once GoogleTest is initialized.
+void choose_targets(std::vector<Target> targets);
 
 // Runs on every back end, in every model type that it takes. Without a GPU the CUDA cases are skipped, or fail if
 // QUIRE_REQUIRE_GPU is set.

@@ -9,7 +9,6 @@ namespace quire::test {
 namespace {
 
 constexpr float kEps = 0.05F;  // large enough to show if it is left out
-constexpr int32_t kWildIndex = 0x7f7f7f7f;
 
 std::vector<float> as_floats(const Matrix& matrix) { return {matrix.values.begin(), matrix.values.end()}; }
 
@@ -18,22 +17,32 @@ std::vector<float> as_floats(const Matrix& matrix) { return {matrix.values.begin
 PagedModel::PagedModel(Backend& backend, const PagedOptions& options, const std::vector<int>& capacities)
     : device_(backend),
       options_(options),
-      layer_(options.layer),
+      layer_(backend.select(options.layer).layer),
       page_bytes_(backend.select(layer_).page_bytes),
       kv_width_(int64_t{layer_.kv_heads} * layer_.head_size),
       q_width_(int64_t{layer_.heads} * layer_.head_size),
-      scale_(static_cast<float>(options.sharpness / std::sqrt(layer_.head_size))),
+      scoring_{static_cast<float>(options.sharpness / std::sqrt(layer_.head_size)), options.soft_cap},
       frequencies_(layer_.head_size / 2),
+      key_offsets_(1, kv_width_),
       sequences_(capacities.size()) {
   for (int i = 0; options.rotate && i < layer_.head_size / 2; ++i) {
     frequencies_[i] = std::pow(10000.0F, -2.0F * static_cast<float>(i) / static_cast<float>(layer_.head_size));
   }
-  rope_ = {.layer = layer_, .frequencies = device_.array(frequencies_), .eps = kEps};
+  rope_ = {.layer = layer_, .frequencies = device_.array(frequencies_), .eps = kEps, .mix = options.mix};
   if (options.norm) {
     q_norm_ = random_.matrix(1, layer_.head_size, DType::f32, 0.2, 1.1);
     k_norm_ = random_.matrix(1, layer_.head_size, DType::f32, 0.15, 0.9);
     rope_.q_norm = device_.array(as_floats(q_norm_));
     rope_.k_norm = device_.array(as_floats(k_norm_));
+  }
+  Random apart;  // so that these options leave the tokens as they are
+  if (options.key_offsets) {
+    key_offsets_ = apart.matrix(1, kv_width_, DType::f32);
+    rope_.key_offsets = device_.array(as_floats(key_offsets_));
+  }
+  if (options.sinks) {
+    scoring_.sinks = as_floats(apart.matrix(1, layer_.heads, DType::f32, 1, *options.sinks));
+    sinks_ = device_.array(scoring_.sinks);
   }
 
   for (const int capacity : capacities) block_count_ += ceil_div(capacity, layer_.block_tokens);
@@ -48,7 +57,7 @@ PagedModel::PagedModel(Backend& backend, const PagedOptions& options, const std:
   }
   pool_ = backend.allocate((1 + options.first_block + block_count_) * page_bytes_);
   backend.fill(pool_.as<std::byte>() + options.first_block * page_bytes_, kPoison, (1 + block_count_) * page_bytes_);
-  rope_.cache = {pool_.as<std::byte>() + page_bytes_, options.k_scale, options.v_scale};
+  rope_.cache = {pool_.as<std::byte>() + page_bytes_, options.k_scale, options.v_scale, options.q_scale};
 
   const int64_t rows = std::ssize(capacities);
   tables_.max_len = std::ranges::max(capacities) + 1;
@@ -61,8 +70,7 @@ PagedModel::PagedModel(Backend& backend, const PagedOptions& options, const std:
 }
 
 std::string PagedModel::label(const std::string& what) const {
-  return fmt::format("{} [{}/{} heads of {}, {} cache, blocks of {}]", what, layer_.heads, layer_.kv_heads,
-                     layer_.head_size, layer_.cache_dtype, layer_.block_tokens);
+  return fmt::format("{} [{}]", what, describe(layer_, scoring_));
 }
 
 void PagedModel::skip_to(int row, int position) {
@@ -72,7 +80,7 @@ void PagedModel::skip_to(int row, int position) {
 
 Matrix PagedModel::extend(const Work& work) {
   Sequence& sequence = sequences_[work.row];
-  const bool fp8 = layer_.cache_dtype == DType::e4m3;
+  const bool fp8 = is_fp8(layer_.cache_dtype);
   const auto cache = [&](Row values, float scale) { round_all(values, layer_.cache_dtype, fp8 ? scale : 1); };
   const bool steer = options_.on_grid && fp8;
 
@@ -81,16 +89,23 @@ Matrix PagedModel::extend(const Work& work) {
   Matrix values(work.tokens, kv_width_);
   in_parallel(work.tokens, [&](int64_t token) {
     const int position = sequence.length() + static_cast<int>(token);
-    const auto store_key = [&](Row key) {
-      const double divisor = rms_norm(key, k_norm_.values, kEps);
-      rotate(key, frequencies_, position);
-      cache(key, options_.k_scale);
-      return divisor;
-    };
     for (int64_t start = 0; start < kv_width_; start += layer_.head_size) {
+      const auto shift = [&](Row key, double sign) {
+        for (size_t i = 0; i < key.size(); ++i) key[i] += sign * key_offsets_.values[start + i];
+      };
+      const auto store_key = [&](Row key) {
+        const double divisor = rms_norm(key, k_norm_.values, kEps);
+        rotate(key, frequencies_, position);
+        shift(key, -1);
+        if (options_.mix) mix(key);
+        cache(key, options_.k_scale);
+        return divisor;
+      };
       const Row input = inputs[token].subspan(start, layer_.head_size);
       if (steer) {
         const double divisor = store_key(input);
+        if (options_.mix) mix(input);
+        shift(input, 1);
         rotate(input, frequencies_, -position);
         undo_rms_norm(input, k_norm_.values, divisor);
         round_all(input, layer_.dtype);
@@ -131,14 +146,14 @@ PagedModel::Step PagedModel::make_store_step(const std::vector<Work>& work, int 
   batch.slots = device_.array(std::vector<int64_t>(batch.tokens, kWildIndex));
   step.qkv = {nullptr, layer_.dtype, batch.tokens, q_width_ + 2 * kv_width_};
   step.qkv.data = device_.filled(step.qkv.bytes());
-  step.q = device_.output(batch.tokens, q_width_, layer_.dtype);
+  step.q = device_.output(batch.tokens, q_width_, layer_.query_dtype());
   return step;
 }
 
 PagedModel::Step PagedModel::make_step(const std::vector<Work>& work, int more_seqs, int more_tokens) {
   Step step = make_store_step(work, more_seqs, more_tokens);
   step.workspace = device_.filled(device_->attention_workspace(layer_, step.batch.seqs, step.batch.tokens), 0);
-  for (const ActFormat format : {ActFormat{}, {ActFormat::fp8_static, 0.011F}, {ActFormat::fp8_token}}) {
+  for (const ActFormat format : kOutputFormats) {
     step.outs.push_back(device_.output(step.batch.tokens, q_width_, layer_.dtype, format));
   }
   return step;
@@ -160,6 +175,15 @@ void PagedModel::load_batch(const Step& step, const std::vector<Work>& work) {
   starts.resize(step.batch.seqs + 1, starts.back());
   device_.write(step.rows, rows);
   device_.write(step.starts, starts);
+}
+
+void PagedModel::release_blocks(int row) {
+  if (layer_.window == 0) return;
+  Sequence& sequence = sequences_[row];
+  for (; (sequence.released + 1) * layer_.block_tokens <= sequence.length() + 1 - layer_.window; ++sequence.released) {
+    device_->fill(static_cast<std::byte*>(rope_.cache.pages) + sequence.blocks[sequence.released] * page_bytes_, kPoison,
+                  page_bytes_);
+  }
 }
 
 void PagedModel::store(const std::vector<Work>& work) {
@@ -186,23 +210,24 @@ void PagedModel::load(const Step& step, const std::vector<Work>& work) {
   expected_q_ = {};
   Matrix qkv(step.qkv.rows, step.qkv.cols, kNan);
   for (const Work& item : work) {
+    release_blocks(item.row);
     const int first = sequences_[item.row].length();
     const Matrix inputs = extend(item);
     Matrix queries = random_.matrix(item.tokens, q_width_, DType::f32);
-    for (int token = 0; token < item.tokens; ++token) {
+    in_parallel(item.tokens, [&](int64_t token) {
+      const int position = first + static_cast<int>(token);
       const Row input = qkv[expected_q_.rows + token];
       std::ranges::copy(inputs[token], input.begin() + q_width_);
-      // Each query leans towards its own key, so that the last key counts however long the sequence is.
-      const double lean = 0.5 * std::log(first + token + 1) / std::sqrt(layer_.head_size);
       for (int64_t head = 0; head < layer_.heads; ++head) {
         const Row query = queries[token].subspan(head * layer_.head_size, layer_.head_size);
-        const ConstRow key = inputs[token].subspan(head / (layer_.heads / layer_.kv_heads) * layer_.head_size);
-        for (size_t i = 0; i < query.size(); ++i) query[i] = rounded(query[i] + lean * key[i], layer_.dtype);
+        lean(query, inputs[token].subspan(head / (layer_.heads / layer_.kv_heads) * layer_.head_size), position);
+        round_all(query, layer_.dtype);
         std::ranges::copy(query, input.begin() + head * layer_.head_size);
         rms_norm(query, q_norm_.values, kEps);
-        rotate(query, frequencies_, first + token);
+        rotate(query, frequencies_, position);
+        if (options_.mix) mix(query);
       }
-    }
+    });
     expected_q_.append(queries);
   }
   device_.write(step.qkv, qkv);
@@ -223,12 +248,13 @@ void PagedModel::enqueue(const Step& step) const {
   enqueue_store(step);
   device_->plan_attention({layer_, step.batch, step.workspace});
   for (const Activation& out : step.outs) {
-    device_->attend({layer_, step.batch, tables_, step.q, scale_, rope_.cache, step.workspace, out});
+    device_->attend({layer_, step.batch, tables_, step.q, scoring_.scale, scoring_.soft_cap, sinks_, rope_.cache, step.workspace, out});
   }
 }
 
 void PagedModel::expect_queries(const std::string& what, const Step& step) const {
-  device_.expect(label(what) + " q", {.values = step.q}, expected_q_, tolerance(layer_.dtype), layer_.head_size);
+  const ActFormat format = layer_.fp8_queries ? ActFormat{ActFormat::fp8_static, options_.q_scale} : ActFormat{};
+  device_.expect(label(what) + " q", {.values = step.q, .format = format}, expected_q_, tolerance(layer_.dtype), layer_.head_size);
 }
 
 void PagedModel::expect_results(const std::string& what, const Step& step) const {
@@ -238,10 +264,15 @@ void PagedModel::expect_results(const std::string& what, const Step& step) const
   for (const Work& item : loaded_) {
     const Sequence& sequence = sequences_[item.row];
     if (batch.size() < 100) batch += fmt::format(" {}+{}", sequence.length() - item.tokens, item.tokens);
-    want.append(
-        attend(layer_, device_.read(step.q.slice(want.rows, item.tokens)), sequence.keys, sequence.values, scale_));
+    Matrix queries = device_.read(step.q.slice(want.rows, item.tokens));
+    for (double& value : queries.values) value *= layer_.fp8_queries ? options_.q_scale : 1;
+    std::vector<Place> places(item.tokens);
+    for (int token = 0; token < item.tokens; ++token) places[token].position = sequence.length() - item.tokens + token;
+    want.append(attend(layer_, scoring_, queries, places, sequence.keys, sequence.values));
   }
-  const double allowed = std::min(0.01, 4 * tolerance(layer_.dtype));
+  // With FP8 queries a GPU may round the probabilities to E4M3, and one of them can make up a head's whole result.
+  const double allowed =
+      layer_.fp8_queries && device_->info().gpu ? 0x1p-4 : std::min(0.01, 4 * tolerance(layer_.dtype));
   for (const Activation& out : step.outs) {
     const auto name =
         fmt::format("{} cached+new{} of {} seqs, {}", label(what), batch, loaded_.size(), describe(out.format));
@@ -253,7 +284,7 @@ void PagedModel::expect_results(const std::string& what, const Step& step) const
 void PagedModel::expect_pages(const std::string& what) const {
   std::vector<bool> used(1 + block_count_);
   for (const Sequence& sequence : sequences_) {
-    for (int at = sequence.skipped; at < sequence.length(); ++at) {
+    for (int at = std::max(sequence.skipped, sequence.released * layer_.block_tokens); at < sequence.length(); ++at) {
       used[1 + sequence.blocks[at / layer_.block_tokens] - options_.first_block] = true;
     }
   }

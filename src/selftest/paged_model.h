@@ -1,8 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "selftest/attention_terms.h"
 #include "selftest/device.h"
 
 namespace quire::test {
@@ -18,12 +20,17 @@ struct PagedOptions {
   int first_block = 0;  // the pages before it are allocated and never touched
   bool rotate = false;
   bool norm = false;
+  bool key_offsets = false;
+  bool mix = false;
   // Keys and values are chosen to land on what the cache can hold, so that the reference need not guess which way a
-  // near-tie went. Otherwise the scales must be powers of two, and there must be no rotation or norm.
+  // near-tie went. Otherwise the scales must be powers of two, and keys must be stored as they come.
   bool on_grid = true;
-  float k_scale = 0.037F;
-  float v_scale = 0.021F;
-  double sharpness = 1.3;  // deviation of the scores
+  float k_scale = kCacheScales.k_scale;
+  float v_scale = kCacheScales.v_scale;
+  float q_scale = kCacheScales.q_scale;
+  double sharpness = kSharpness;
+  float soft_cap = 0;
+  std::optional<double> sinks;  // their mean
 };
 
 // One attention layer on a device, beside a float64 copy of what its cache must hold.
@@ -64,6 +71,7 @@ class PagedModel {
  private:
   struct Sequence {
     int skipped = 0;
+    int released = 0;  // blocks that the window has left behind
     std::vector<int32_t> blocks;
     Matrix keys;
     Matrix values;
@@ -73,6 +81,8 @@ class PagedModel {
 
   Step make_store_step(const std::vector<Work>& work, int more_seqs, int more_tokens);
   void load_batch(const Step& step, const std::vector<Work>& work);
+  // Fills with NaN the blocks that no later token of the row can see.
+  void release_blocks(int row);
   // Extends a row by random keys and values. Returns the inputs that produce them: keys, then values.
   Matrix extend(const Work& work);
   std::string label(const std::string& what) const;
@@ -84,10 +94,12 @@ class PagedModel {
   int64_t page_bytes_;
   int64_t kv_width_;
   int64_t q_width_;
-  float scale_;
+  Scoring scoring_;
+  const float* sinks_ = nullptr;
   std::vector<float> frequencies_;
   Matrix q_norm_;
   Matrix k_norm_;
+  Matrix key_offsets_;
   RopeStoreArgs rope_;  // all but a step's own arguments
   Buffer pool_;         // starts with a guard page, at block -1
   int block_count_ = 0;

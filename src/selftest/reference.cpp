@@ -1,6 +1,7 @@
 #include "selftest/reference.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -11,6 +12,13 @@ namespace quire::test {
 namespace {
 
 double dot(ConstRow a, ConstRow b) { return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0); }
+
+void softmax(Row scores) {
+  const double largest = *std::ranges::max_element(scores);
+  double sum = 0;
+  for (double& score : scores) sum += score = std::exp(score - largest);
+  for (double& score : scores) score /= sum;
+}
 
 }  // namespace
 
@@ -25,6 +33,18 @@ void Matrix::append(const Matrix& more) {
   values.insert(values.end(), more.values.begin(), more.values.end());
 }
 
+void Matrix::resize(int64_t row_count, int64_t col_count) {
+  rows = row_count;
+  cols = col_count;
+  values.resize(rows * cols);
+}
+
+double bell(uint64_t seed, int64_t index) {
+  const uint64_t x = mix_bits(seed + index * kGoldenGamma);
+  const auto sum = static_cast<double>((x & 0xffff) + (x >> 16 & 0xffff) + (x >> 32 & 0xffff) + (x >> 48));
+  return (sum / 0xffff - 2) * std::sqrt(3.0);
+}
+
 uint64_t Random::bits() { return mix_bits(state_ += kGoldenGamma); }
 
 Matrix Random::matrix(int64_t rows, int64_t cols, DType type, double deviation, double mean) {
@@ -32,9 +52,7 @@ Matrix Random::matrix(int64_t rows, int64_t cols, DType type, double deviation, 
   const uint64_t seed = bits();
   in_parallel(rows, [&](int64_t row) {
     for (int64_t col = 0; col < cols; ++col) {
-      const uint64_t x = mix_bits(seed + (row * cols + col) * kGoldenGamma);
-      const auto sum = static_cast<double>((x & 0xffff) + (x >> 16 & 0xffff) + (x >> 32 & 0xffff) + (x >> 48));
-      result[row][col] = rounded(mean + (sum / 0xffff - 2) * std::sqrt(3.0) * deviation, type);
+      result[row][col] = rounded(mean + bell(seed, row * cols + col) * deviation, type);
     }
   });
   return result;
@@ -91,6 +109,22 @@ void rotate(Row head, std::span<const float> frequencies, int position) {
   }
 }
 
+void mix(Row head) {
+  // As a matrix, where the kernels have butterflies.
+  const size_t half = head.size() / 2;
+  const size_t run = size_t{1} << std::countr_zero(half);
+  const std::vector<double> in(head.begin(), head.end());
+  for (size_t i = 0; i < head.size(); ++i) {
+    const size_t start = i % half / run * run;
+    double sum = 0;
+    for (size_t j = 0; j < run; ++j) {
+      const double pair = i < half ? in[start + j] + in[half + start + j] : in[start + j] - in[half + start + j];
+      sum += std::popcount(i % run & j) % 2 == 0 ? pair : -pair;
+    }
+    head[i] = sum / std::sqrt(2 * run);
+  }
+}
+
 Matrix linear(const Matrix& in, const Matrix& weight, ConstRow bias) {
   Matrix out(in.rows, weight.rows);
   in_parallel(in.rows, [&](int64_t token) {
@@ -108,27 +142,48 @@ Matrix silu_mul(const Matrix& in) {
   return out;
 }
 
-Matrix attend(const AttentionDesc& layer, const Matrix& q, const Matrix& keys, const Matrix& values, double scale) {
+Matrix attend(const AttentionDesc& layer, const Scoring& scoring, const Matrix& q, std::span<const Place> places,
+              const Matrix& keys, const Matrix& values) {
   Matrix out(q.rows, q.cols);
   const int64_t size = layer.head_size;
-  in_parallel(q.rows * layer.heads, [&](int64_t index) {
-    const int64_t token = index / layer.heads;
-    const int64_t head = index % layer.heads;
-    const int64_t kv_start = head / (layer.heads / layer.kv_heads) * size;
-    std::vector<double> scores(keys.rows - q.rows + token + 1);
-    const auto seen = std::ssize(scores);
+  const int64_t group = layer.heads / layer.kv_heads;
+  // The heads that share keys go together, so that a long context is read once for all of them.
+  in_parallel(q.rows * layer.kv_heads, [&](int64_t index) {
+    const int64_t token = index % q.rows;
+    const int64_t kv_head = index / q.rows;
+    const auto [first_key, position] = places[token];
+    const int64_t seen = layer.window > 0 ? std::min(layer.window, position + 1) : position + 1;
+    const int64_t first = first_key + position + 1 - seen;
+    const ConstRow queries = q[token].subspan(kv_head * group * size);
+    const Row results = out[token].subspan(kv_head * group * size);
+
+    Matrix weights(group, seen + 1);  // the last is the sink's
     for (int64_t p = 0; p < seen; ++p) {
-      scores[p] = scale * dot(q[token].subspan(head * size, size), keys[p].subspan(kv_start, size));
+      const ConstRow key = keys[first + p].subspan(kv_head * size, size);
+      for (int64_t head = 0; head < group; ++head) {
+        const double score = scoring.scale * dot(key, queries.subspan(head * size, size));
+        weights[head][p] = scoring.soft_cap == 0 ? score : scoring.soft_cap * std::tanh(score / scoring.soft_cap);
+      }
     }
-    scores = log_softmax(scores);
-    const Row result = out[token].subspan(head * size, size);
+    for (int64_t head = 0; head < group; ++head) {
+      weights[head][seen] = scoring.sinks.empty() ? -kInfinity : scoring.sinks[kv_head * group + head];
+      softmax(weights[head]);
+    }
     for (int64_t p = 0; p < seen; ++p) {
-      const double weight = std::exp(scores[p]);
-      const ConstRow value = values[p].subspan(kv_start, size);
-      for (int64_t i = 0; i < size; ++i) result[i] += weight * value[i];
+      const double* value = &values[first + p][kv_head * size];
+      for (int64_t head = 0; head < group; ++head) {
+        const double weight = weights[head][p];
+        double* result = &results[head * size];
+        for (int64_t i = 0; i < size; ++i) result[i] += weight * value[i];
+      }
     }
   });
   return out;
+}
+
+void lean(Row query, ConstRow key, int position) {
+  const double share = 0.5 * std::log(position + 1) / std::sqrt(query.size());
+  for (size_t i = 0; i < query.size(); ++i) query[i] += share * key[i];
 }
 
 std::vector<double> log_softmax(ConstRow logits) {

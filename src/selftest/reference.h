@@ -25,6 +25,8 @@ struct Matrix {
   Row operator[](int64_t row) { return Row(values).subspan(row * cols, cols); }
   ConstRow operator[](int64_t row) const { return ConstRow(values).subspan(row * cols, cols); }
   void append(const Matrix& more);
+  // Keeps its memory, and leaves the values unspecified.
+  void resize(int64_t row_count, int64_t col_count);
 
   int64_t rows = 0;
   int64_t cols = 0;
@@ -32,6 +34,9 @@ struct Matrix {
 };
 
 void in_parallel(int64_t count, FunctionRef<void(int64_t)> task);
+
+// Number `index` of a bell-shaped series with mean 0 and deviation 1, and none beyond 3.5.
+double bell(uint64_t seed, int64_t index);
 
 // The same numbers with every standard library, so that a failure repeats.
 class Random {
@@ -55,11 +60,29 @@ float token_scale(ConstRow row);
 double rms_norm(Row row, ConstRow weight, double eps);
 void undo_rms_norm(Row row, ConstRow weight, double divisor);
 void rotate(Row head, std::span<const float> frequencies, int position);
+// The Hadamard transform of RopeStoreArgs::mix, which is its own inverse.
+void mix(Row head);
 
 Matrix linear(const Matrix& in, const Matrix& weight, ConstRow bias);
 Matrix silu_mul(const Matrix& in);
-// `q` holds the last tokens of the sequence whose keys and values are given.
-Matrix attend(const AttentionDesc& layer, const Matrix& q, const Matrix& keys, const Matrix& values, double scale);
+
+struct Scoring {
+  float scale = 1;
+  float soft_cap = 0;
+  std::vector<float> sinks;  // one for each head, or none
+};
+
+// Where a query stands.
+struct Place {
+  int64_t first_key = 0;  // the row of its sequence's position 0 in the keys and values
+  int position = 0;
+};
+
+// `places` has an entry for each row of `q`.
+Matrix attend(const AttentionDesc& layer, const Scoring& scoring, const Matrix& q, std::span<const Place> places,
+              const Matrix& keys, const Matrix& values);
+// Adds enough of its own key to a query that this key counts however long the sequence is.
+void lean(Row query, ConstRow key, int position);
 
 std::vector<double> log_softmax(ConstRow logits);
 // Tokens from the largest logit down, the lowest id first among equals.

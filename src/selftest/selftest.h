@@ -20,6 +20,7 @@ struct SelftestOptions {
 };
 
 // Checks this machine's kernels against float64 references, and prints what it finds. True if all passed.
+// The op suite can run once in a process, which must link the objects of quire_selftest_cases.
 bool run_selftest(const SelftestOptions& options);
 
 }  // namespace quire
