@@ -138,7 +138,8 @@ void AttentionRig::place(const AttentionChoice& choice, int64_t unused_bytes) {
   tables_.lengths = upload(memory_.lengths, std::vector<int32_t>(rows));
   if (steps_[0].batch.tokens > 0) store(steps_[0]);
   // If writes and reads wrapped around alike, the result would be right.
-  if (unused_bytes > 0 && cached_lengths_[0] > 0) expect_written(pool + blocks[0] * choice.page_bytes, choice.page_bytes);
+  if (unused_bytes > 0 && cached_lengths_[0] > 0)
+    expect_written(pool + blocks[0] * choice.page_bytes, choice.page_bytes);
 
   for (int64_t row = 0; layer_.window > 0 && row < rows; ++row) {
     const int behind = std::max(0, cached_lengths_[row] + 1 - layer_.window) / layer_.block_tokens;

@@ -151,8 +151,8 @@ void AttentionMatrix::print_summary() const {
   for (const auto& [key, row] : rows_) {
     std::string line = fmt::format("  {:4} {:4} queries, {:6} cache:", get<0>(key), get<1>(key), get<2>(key));
     if (row.cases.run > 0) {
-      line += fmt::format(" {} of {} passed, worst error {:.2f}% wide and {:.2f}% FP8", row.cases.run - row.cases.failed,
-                          row.cases.run, 100 * row.wide_error, 100 * row.fp8_error);
+      line += fmt::format(" {} of {} passed, worst error {:.2f}% wide and {:.2f}% FP8",
+                          row.cases.run - row.cases.failed, row.cases.run, 100 * row.wide_error, 100 * row.fp8_error);
     }
     for (const auto& [size, tally] : row.head_sizes) {
       if (tally.failed > 0) line += fmt::format("; {} failed at head size {}", tally.failed, size);

@@ -12,7 +12,8 @@ enum Axis { kQuery, kCache, kHeadSize, kHeads, kWindow, kSoftCap, kSinks, kBlock
 using Point = std::array<int, kAxes>;
 
 constexpr std::array<std::pair<int, int>, 6> kHeadCounts = {{{32, 8}, {40, 8}, {32, 4}, {64, 8}, {28, 4}, {12, 12}}};
-constexpr Point kExtents = {3, 3, kHeadSizes.size(), kHeadCounts.size(), 2, 2, 2, kBlockSizes.size(), kOutputFormats.size(), 2};
+constexpr Point kExtents = {3, 3, kHeadSizes.size(),  kHeadCounts.size(),    2,
+                            2, 2, kBlockSizes.size(), kOutputFormats.size(), 2};
 constexpr int kLongestAxis = 6;
 constexpr int kFp8Query = 2;
 
@@ -60,7 +61,8 @@ class Pairs {
 
   static void each(const Point& point, const auto& visit) {
     for (int a = 0; a < (point[kQuery] == kFp8Query ? kQuery + 1 : kAxes); ++a) {
-      for (int b = a + 1; b < kAxes; ++b) visit((a * kLongestAxis + point[a]) * kValues + (b * kLongestAxis + point[b]));
+      for (int b = a + 1; b < kAxes; ++b)
+        visit((a * kLongestAxis + point[a]) * kValues + (b * kLongestAxis + point[b]));
     }
   }
 
@@ -102,7 +104,9 @@ std::vector<Trial> pairwise_cover() {
       if (most.first == 0 && !first_round) continue;
       grew = true;
       pairs.add(best);
-      trials.push_back({"mixed batch", mixed_batch(best, false), {kBlockSizes[best[kBlock]]},
+      trials.push_back({"mixed batch",
+                        mixed_batch(best, false),
+                        {kBlockSizes[best[kBlock]]},
                         {{kOutputFormats[best[kOutput]], best[kGraph] == 1}}});
     } while (advance(point, kQuery, kHeads));
   }
@@ -120,11 +124,15 @@ std::vector<Trial> long_trials(bool gpu) {
       problem.layer.heads = heads;
       problem.layer.kv_heads = kv_heads;
       problem.layer.head_size = 128;
-      trials.push_back({name, problem, {kBlockSizes[turn % 4], kBlockSizes[(turn + 2) % 4]},
-                        {{kOutputFormats[0], false}, {kOutputFormats[1 + turn % 3], true}}, unused_bytes});
+      trials.push_back({name,
+                        problem,
+                        {kBlockSizes[turn % 4], kBlockSizes[(turn + 2) % 4]},
+                        {{kOutputFormats[0], false}, {kOutputFormats[1 + turn % 3], true}},
+                        unused_bytes});
     };
     point[kHeads] = turn % 2 * 3;  // which alternates the model's type under FP8 queries
-    add("7,379 tokens in chunks of 2,048", gpu ? 32 : 4, gpu ? 8 : 1, {.shapes = {{0, 7379}}, .chunk = 2048, .stride = 149});
+    add("7,379 tokens in chunks of 2,048", gpu ? 32 : 4, gpu ? 8 : 1,
+        {.shapes = {{0, 7379}}, .chunk = 2048, .stride = 149});
     add("pages past 2^32 bytes", 32, 8, {.shapes = {{130, 40}, {40, 4}, {700, 1}}}, int64_t{1} << 32);
     add("prefill at 128k", 4, 1, {.shapes = {{kContext - 130, 130}}, .stride = 11});
     add("decode at 128k", 4, 1, {.shapes = {{kContext - 1 - turn % 4, 1 + turn % 4}, {50, 1}}});

@@ -181,8 +181,8 @@ void PagedModel::release_blocks(int row) {
   if (layer_.window == 0) return;
   Sequence& sequence = sequences_[row];
   for (; (sequence.released + 1) * layer_.block_tokens <= sequence.length() + 1 - layer_.window; ++sequence.released) {
-    device_->fill(static_cast<std::byte*>(rope_.cache.pages) + sequence.blocks[sequence.released] * page_bytes_, kPoison,
-                  page_bytes_);
+    device_->fill(static_cast<std::byte*>(rope_.cache.pages) + sequence.blocks[sequence.released] * page_bytes_,
+                  kPoison, page_bytes_);
   }
 }
 
@@ -248,13 +248,15 @@ void PagedModel::enqueue(const Step& step) const {
   enqueue_store(step);
   device_->plan_attention({layer_, step.batch, step.workspace});
   for (const Activation& out : step.outs) {
-    device_->attend({layer_, step.batch, tables_, step.q, scoring_.scale, scoring_.soft_cap, sinks_, rope_.cache, step.workspace, out});
+    device_->attend({layer_, step.batch, tables_, step.q, scoring_.scale, scoring_.soft_cap, sinks_, rope_.cache,
+                     step.workspace, out});
   }
 }
 
 void PagedModel::expect_queries(const std::string& what, const Step& step) const {
   const ActFormat format = layer_.fp8_queries ? ActFormat{ActFormat::fp8_static, options_.q_scale} : ActFormat{};
-  device_.expect(label(what) + " q", {.values = step.q, .format = format}, expected_q_, tolerance(layer_.dtype), layer_.head_size);
+  device_.expect(label(what) + " q", {.values = step.q, .format = format}, expected_q_, tolerance(layer_.dtype),
+                 layer_.head_size);
 }
 
 void PagedModel::expect_results(const std::string& what, const Step& step) const {

@@ -14,7 +14,8 @@ namespace {
 constexpr std::string_view kBegin = "<!-- support table: begin -->";
 constexpr std::string_view kEnd = "<!-- support table: end -->";
 constexpr std::string_view kHeader =
-    "| Tier | Queries | Cache | Cases passed | Error, wide | Error, FP8 | Head sizes | Block sizes | Refused | Device |\n"
+    "| Tier | Queries | Cache | Cases passed | Error, wide | Error, FP8 | Head sizes | Block sizes | Refused | Device "
+    "|\n"
     "|---|---|---|---|---|---|---|---|---|---|\n";
 
 std::string passed(const std::map<int, Tally>& sizes) {
@@ -30,7 +31,8 @@ std::string percent(double error) {
 }
 
 std::string cells(const SupportRow& row) {
-  std::string cases = row.cases.run > 0 ? fmt::format("{} of {}", row.cases.run - row.cases.failed, row.cases.run) : "none";
+  std::string cases =
+      row.cases.run > 0 ? fmt::format("{} of {}", row.cases.run - row.cases.failed, row.cases.run) : "none";
   if (row.skipped > 0) cases += fmt::format(", and {} skipped", row.skipped);
   return fmt::format("{} | {} | {} | {} | {} | {} | {}", cases, percent(row.wide_error), percent(row.fp8_error),
                      passed(row.head_sizes), passed(row.block_sizes), row.refusal, row.device);
@@ -59,7 +61,8 @@ void SupportTable::write(const SupportRows& rows) const {
   std::map<std::string, std::string> old;
   std::istringstream lines(table_);
   for (std::string line; std::getline(lines, line);) {
-    if (line.starts_with("| ") && !line.starts_with("| Tier ")) old[line.substr(2, line.find(' ', 2) - 2)] += line + '\n';
+    if (line.starts_with("| ") && !line.starts_with("| Tier "))
+      old[line.substr(2, line.find(' ', 2) - 2)] += line + '\n';
   }
   by_tier.merge(old);
 
