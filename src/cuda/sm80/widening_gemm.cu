@@ -55,7 +55,7 @@ struct Tile {
   static constexpr int kBlockStrips = kRowWarps * kStrips;
   static constexpr int kRows = kBlockStrips * kStripRows;
   static constexpr int kTokens = kTokenWarps * kOctets * kOctet;
-  static constexpr int kSumBytes = kRows * kTokens * sizeof(float);
+  static constexpr int kSumBytes = kRows * kTokens * int{sizeof(float)};
   static constexpr bool kSplits = kTokenWarps == 1;
 
   struct Stage {
