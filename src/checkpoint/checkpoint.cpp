@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "checkpoint/files.h"
+#include "checkpoint/fnuz.h"
 
 namespace quire {
 namespace {
@@ -21,6 +22,12 @@ Tensor view(std::string_view name, const StoredTensor& stored) {
     return tensor;
   }
   fail("the tensor {} has the type {}, which is not supported", name, stored.dtype);
+}
+
+void check_shape(std::string_view name, const StoredTensor& tensor, const Shape& expected) {
+  if (tensor.shape != expected) {
+    fail("the tensor {} has the shape {}, but config.json implies {}", name, tensor.shape, expected);
+  }
 }
 
 }  // namespace
@@ -75,9 +82,14 @@ Tensor Checkpoint::find(std::string_view name) const { return contains(name) ? v
 
 Tensor Checkpoint::get(std::string_view name, const Shape& expected) const {
   const StoredTensor& tensor = stored(name);
-  if (tensor.shape != expected) {
-    fail("the tensor {} has the shape {}, but config.json implies {}", name, tensor.shape, expected);
-  }
+  check_shape(name, tensor, expected);
+  return view(name, tensor);
+}
+
+Tensor Checkpoint::get_codes(std::string_view name, const Shape& expected) const {
+  StoredTensor tensor = stored(name);
+  check_shape(name, tensor, expected);
+  if (tensor.dtype == kFnuzType) tensor.dtype = "F8_E4M3";
   return view(name, tensor);
 }
 

@@ -10,6 +10,7 @@
 #include "checkpoint/config.h"
 #include "checkpoint/quantization.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/scales.h"
 
 namespace quire {
 
@@ -42,13 +43,16 @@ class Checkpoint {
   // Fails unless the tensor exists with exactly this shape: get(name, {rows, cols}), get(name, {size}).
   Tensor get(std::string_view name, const Shape& expected) const;
 
-  // As stored. Fails if there is no such name.
+  // The same for FP8 codes: an e4m3fnuz tensor passes too, labelled e4m3 but not converted.
+  Tensor get_codes(std::string_view name, const Shape& expected) const;
+
+  // These fail if there is no such name.
+  const StoredTensor& stored(std::string_view name) const;
   const Shape& shape(std::string_view name) const;
 
  private:
   void open_weights();
   void open_shards(const std::filesystem::path& index);
-  const StoredTensor& stored(std::string_view name) const;
 
   std::filesystem::path folder_;
   ModelConfig config_;

@@ -96,6 +96,7 @@ Json Json::read(const std::filesystem::path& path) { return parse(quote_non_fini
 Json::operator bool() const { return value_ && !value_->is_null(); }
 bool Json::empty() const { return !value_ || value_->empty(); }
 bool Json::is_array() const { return value_ && value_->is_array(); }
+bool Json::is_string() const { return value_ && value_->is_string(); }
 bool Json::has(std::string_view key) const { return (*this)[key].value_.get() != nullptr; }
 
 Json Json::child(const nlohmann::json* value, std::string path) const {

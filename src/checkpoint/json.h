@@ -25,6 +25,7 @@ class Json {
   explicit operator bool() const;  // not null
   bool empty() const;
   bool is_array() const;
+  bool is_string() const;
   bool has(std::string_view key) const;  // even if its value is null
 
   Json operator[](std::string_view key) const;

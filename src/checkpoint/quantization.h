@@ -3,19 +3,22 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
-#include <optional>
-#include <string>
 #include <string_view>
-#include <vector>
 
 namespace quire {
 
-class Checkpoint;
+namespace checkpoint {
+struct Declaration;
+}
 
-// How one linear module is stored. `weights` is `none` exactly when `input` is.
+// How one linear module is stored. Without FP8 weights, `input` is `none` too.
 struct QuantScheme {
-  enum class Weights : uint8_t { none, fp8_tensor, fp8_channel };     // MODULE.weight_scale: one value, or one a row
-  enum class Input : uint8_t { none, static_tensor, dynamic_token };  // static has MODULE.input_scale
+  // One scale, one a row, or one for each square of kBlock.
+  enum class Weights : uint8_t { none, fp8_tensor, fp8_channel, fp8_block };
+  // From the coarsest to the most exact. A static scale is stored; a group is kBlock channels of a token.
+  enum class Input : uint8_t { static_tensor, dynamic_token, dynamic_group, none };
+  static constexpr int kBlock = 128;
+
   Weights weights = Weights::none;
   Input input = Input::none;
 
@@ -31,34 +34,21 @@ class Quantization {
   // Refuses by name every method, scheme, sparsity and transform that Quire cannot run.
   static Quantization read(const std::filesystem::path& folder, std::string_view hf_overrides = {});
 
-  // "compressed-tensors", or empty.
+  // "fp8", "compressed-tensors", "modelopt", "quark", or empty.
   std::string_view method() const;
 
-  // `module` is a linear layer's unfused name: "model.layers.0.self_attn.q_proj", "lm_head".
+  // Whether `--quantization flag` suits the checkpoint: the flag is empty, names its method, or is "fp8" for one that
+  // is not quantized.
+  bool agrees_with(std::string_view flag) const;
+
+  // `module` is a linear layer's name as stored: "model.layers.0.self_attn.q_proj", "lm_head".
   QuantScheme scheme(std::string_view module) const;
 
-  // Whether there is a `kv_cache_scheme`, which is then FP8 with one static scale a tensor.
+  // Whether the cache is FP8 unless a flag says otherwise. As in vLLM, only compressed-tensors and ModelOpt ask that.
   bool declares_fp8_kv_cache() const;
 
  private:
-  struct Rules;
-  std::shared_ptr<const Rules> rules_;
+  std::shared_ptr<const checkpoint::Declaration> declaration_;
 };
-
-// The tensor `name` as `count` floats, each finite and above zero. Its shape may be [count] or [count, 1], or [] for
-// one.
-std::vector<float> read_scales(const Checkpoint& checkpoint, std::string_view name, int64_t count = 1);
-
-// The cache holds fp8(k / KvScales::k), and likewise for v.
-struct KvScales {
-  float k = 1;
-  float v = 1;
-  std::optional<float> q;  // for FP8 queries
-  std::string source;  // for the log, alike for all layers: "k_scale and v_scale", "kv_scale"; empty if none is stored
-  std::vector<std::string> tensors;  // the full names that were read
-};
-
-// `attention` is the module's name: "model.layers.0.self_attn". A lone scale serves for both.
-KvScales read_kv_scales(const Checkpoint& checkpoint, std::string_view attention);
 
 }  // namespace quire

@@ -1,20 +1,40 @@
 #include "layers/linear.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "layers/matrices.h"
 
 namespace quire {
 namespace {
 
+std::string_view describe(WeightFormat weights) {
+  return weights == WeightFormat::fp8_tensor ? "tensor" : weights == WeightFormat::fp8_channel ? "channel" : "block";
+}
+
+std::string describe(ActFormat input, DType dtype) {
+  switch (input.kind) {
+    case ActFormat::fp8_static: return "FP8 inputs with a static scale";
+    case ActFormat::fp8_token: return "FP8 inputs by token";
+    case ActFormat::fp8_group: return fmt::format("FP8 inputs by group of {}", kScaleGroup);
+    default: return fmt::format("{} inputs", dtype);
+  }
+}
+
 std::string describe(const Choice& choice) {
   const LayerDesc& layer = choice.layer;
   if (layer.weights == WeightFormat::wide) return choice.kernel;
-  return fmt::format("{}; FP8 weights by {}, FP8 inputs {}", choice.kernel,
-                     layer.weights == WeightFormat::fp8_tensor ? "tensor" : "channel",
-                     choice.input.kind == ActFormat::fp8_static ? "with a static scale" : "by token");
+  std::string text = fmt::format("{}; FP8 weights by {}, {}", choice.kernel, describe(layer.weights),
+                                 describe(choice.input, layer.dtype));
+  if (choice.input.kind != layer.input.kind) text += fmt::format(" in place of {}", describe(layer.input, layer.dtype));
+  return text;
+}
+
+// The module that holds all the parts in a checkpoint that fuses them.
+std::string fused_module(const Linear::Spec& spec) {
+  if (spec.parts.size() == 1) return {};
+  return spec.parent + (spec.gated ? ".gate_up_proj" : ".qkv_proj");
 }
 
 bool same_contents(const Tensor& a, const Tensor& b) {
@@ -25,64 +45,62 @@ bool same_contents(const Tensor& a, const Tensor& b) {
 
 Linear::Linear(Loader& loader, const Spec& spec) {
   const Quantization& quantization = loader.checkpoint().quantization();
-  const std::string first = fmt::format("{}.{}", spec.parent, spec.parts.front().name);
-  const QuantScheme scheme = quantization.scheme(first);
-  const bool by_channel = scheme.weights == QuantScheme::Weights::fp8_channel;
-  const bool is_static = scheme.input == QuantScheme::Input::static_tensor;
+  const std::string fused = fused_module(spec);
+  const bool is_fused = !fused.empty() && loader.checkpoint().contains(fused + ".weight");
 
-  LayerDesc layer{.inputs = spec.inputs, .dtype = loader.precision().dtype, .gated = spec.gated};
-  if (scheme.quantized()) {
-    layer.weights = by_channel ? WeightFormat::fp8_channel : WeightFormat::fp8_tensor;
-    layer.input = is_static ? ActFormat{ActFormat::fp8_static, 0} : ActFormat{ActFormat::fp8_token};
-  } else if (loader.precision().quantize_fp8) {
+  Matrices matrices(loader, spec.inputs);
+  std::string name = spec.parent;
+  std::vector<int64_t> outputs;
+  for (const Part& part : spec.parts) {
+    name += fmt::format("{}{}", outputs.empty() ? '.' : '+', part.name);
+    outputs.push_back(part.outputs);
+    const std::string module = fmt::format("{}.{}", spec.parent, part.name);
+    if (!is_fused) matrices.add(module, quantization.scheme(module), {part.outputs}, spec.bias);
+  }
+  if (is_fused) matrices.add(fused, quantization.scheme(fused), outputs, spec.bias);
+
+  LayerDesc layer = matrices.unify();
+  layer.gated = spec.gated;
+  if (loader.precision().quantize_fp8 && quantization.method().empty()) {
     layer.weights = WeightFormat::fp8_channel;
     layer.input = {ActFormat::fp8_token};
   }
-
-  std::string name = spec.parent;
-  std::vector<WeightPart> shard;
-  for (const Part& part : spec.parts) {
-    const std::string module = fmt::format("{}.{}", spec.parent, part.name);
-    if (quantization.scheme(module) != scheme) {
-      fail("{} and {} are quantized differently, which Quire cannot run yet: it fuses them", first, module);
-    }
-    name += fmt::format("{}{}", shard.empty() ? '.' : '+', part.name);
-    layer.outputs += part.outputs;
-
-    WeightPart& stored = shard.emplace_back();
-    stored.values = loader.take(module + ".weight", {part.outputs, spec.inputs}, scheme.quantized());
-    if (scheme.quantized()) stored.scales = loader.take_scales(module + ".weight_scale", by_channel ? part.outputs : 1);
-    if (spec.bias) stored.bias = loader.take(module + ".bias", {part.outputs});
-    // The parts read one input. The largest of their scales clips nothing that any of them would have kept.
-    if (is_static) layer.input.scale = std::max(layer.input.scale, loader.take_scales(module + ".input_scale", 1)[0]);
-  }
-  pack(loader, name, layer, shard);
+  pack(loader, name, layer, matrices.shard(),
+       matrices.dequantized() ? "; dequantized, since the parts have no FP8 format in common" : "");
 }
 
 Linear Linear::head(Loader& loader, const std::string& name, const std::string& embedding) {
-  const ModelConfig& config = loader.checkpoint().config();
-  const Shape shape{config.vocab_size, config.hidden_size};
-  const Tensor table = loader.take(embedding + ".weight", shape);
-  const bool stored = loader.checkpoint().contains(name + ".weight");
-  const WeightPart part{.values = stored ? loader.take(name + ".weight", shape) : table};
+  const Checkpoint& checkpoint = loader.checkpoint();
+  const ModelConfig& config = checkpoint.config();
+  const bool stored = checkpoint.contains(name + ".weight");
+  // Lists of what is not quantized often leave the head out, so its tensor decides.
+  const bool fp8 = stored && checkpoint.stored(name + ".weight").dtype.starts_with("F8");
+  Matrices matrices(loader, config.hidden_size);
+  matrices.add(stored ? name : embedding, fp8 ? checkpoint.quantization().scheme(name) : QuantScheme{},
+               {config.vocab_size}, false);
+  matrices.dequantize();
 
   if (!stored && !config.tie_word_embeddings) {
     log::warning("tie_word_embeddings is false, but the checkpoint has no {}.weight: using the embedding", name);
-  } else if (stored && config.tie_word_embeddings && !same_contents(part.values, table)) {
+  } else if (stored && config.tie_word_embeddings && !fp8 && !loader.precision().dry &&
+             !same_contents(matrices.shard()[0].values, checkpoint.find(embedding + ".weight"))) {
     log::warning("tie_word_embeddings is true, but {}.weight differs from the embedding: using it as stored", name);
   }
-  const LayerDesc layer{.outputs = config.vocab_size, .inputs = config.hidden_size, .dtype = loader.precision().dtype};
-  return {loader, name, layer, {&part, 1}};
+  Linear head;
+  const LayerDesc layer = matrices.unify();
+  head.pack(loader, name, layer, matrices.shard(), fp8 ? "; dequantized" : "");
+  return head;
 }
 
-void Linear::pack(Loader& loader, const std::string& name, const LayerDesc& layer, WeightShard shard) {
+void Linear::pack(Loader& loader, const std::string& name, const LayerDesc& layer, WeightShard shard,
+                  std::string_view note) {
   Choice choice;
   try {
     choice = loader.backend().select(layer);
   } catch (const Error& error) {
     fail("cannot run {}: {}", name, error.what());
   }
-  loader.record_choice(name, describe(choice));
+  loader.record_choice(name, describe(choice).append(note));
   weight_ = loader.backend().pack(choice, shard);
 }
 

@@ -18,7 +18,7 @@ class Linear {
   };
   struct Spec {
     std::string parent;
-    std::vector<Part> parts;
+    std::vector<Part> parts;  // a checkpoint may store q, k and v as qkv_proj, and gate and up as gate_up_proj
     int64_t inputs = 0;
     bool bias = false;
     bool gated = false;
@@ -26,7 +26,8 @@ class Linear {
 
   Linear(Loader& loader, const Spec& spec);
 
-  // The output head, which is never quantized. It is `embedding` itself if the checkpoint stores no `name`.
+  // The output head, which runs in the model's type even if it is stored in FP8. It is `embedding` itself if the
+  // checkpoint stores no `name`.
   static Linear head(Loader& loader, const std::string& name, const std::string& embedding);
 
   // The format that the op before this layer must write.
@@ -43,11 +44,9 @@ class Linear {
   Tensor operator()(Pass& pass, const Activation& in, const Buffer& out) const;
 
  private:
-  Linear(Loader& loader, const std::string& name, const LayerDesc& layer, WeightShard shard) {
-    pack(loader, name, layer, shard);
-  }
+  Linear() = default;
 
-  void pack(Loader& loader, const std::string& name, const LayerDesc& layer, WeightShard shard);
+  void pack(Loader& loader, const std::string& name, const LayerDesc& layer, WeightShard shard, std::string_view note);
 
   PackedWeight weight_;
 };

@@ -17,10 +17,10 @@ constexpr float kRandomWeight = 0.02F;  // small enough that no activation leave
 
 // Stored by some producers, but of no effect on the result.
 bool is_spare(const Checkpoint& checkpoint, std::string_view name) {
-  constexpr std::array kEndings{"rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".q_scale"};
+  constexpr std::array kEndings{"rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"};
   if (std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); })) return true;
   if (!name.ends_with("_zero_point")) return false;
-  const Tensor zeros = checkpoint.find(name);
+  const Tensor zeros = checkpoint.get_codes(name, checkpoint.shape(name));
   return std::ranges::all_of(std::span(zeros.as<const char>(), zeros.bytes()), [](char byte) { return byte == 0; });
 }
 
@@ -40,6 +40,11 @@ std::string list_ranges(const std::vector<int>& numbers) {
 Tensor Loader::random_tensor(const Shape& shape, DType dtype) {
   Tensor tensor{nullptr, dtype, 1, 1};
   for (const int64_t size : shape) tensor.rows *= std::exchange(tensor.cols, size);
+  if (precision_.dry) {
+    static std::byte unread;
+    tensor.data = &unread;
+    return tensor;
+  }
   auto& buffers = noise_[dtype];
   if (buffers.empty() || std::ssize(buffers.back()) < tensor.bytes()) {
     // One stretch is repeated. Its length is a prime, so that a matrix's rows differ.
@@ -59,7 +64,7 @@ Tensor Loader::random_tensor(const Shape& shape, DType dtype) {
 
 Tensor Loader::take(const std::string& name, const Shape& shape, bool fp8) {
   if (!checkpoint_.has_weights()) return random_tensor(shape, fp8 ? DType::e4m3 : DType::bf16);
-  const Tensor tensor = checkpoint_.get(name, shape);
+  const Tensor tensor = fp8 ? checkpoint_.get_codes(name, shape) : checkpoint_.get(name, shape);
   if (tensor.dtype == DType::i32 || (tensor.dtype == DType::e4m3) != fp8) {
     fail("tensor {} is stored as {}, but config.json and Quire expect {}", name, tensor.dtype,
          fp8 ? "fp8_e4m3" : "an unquantized tensor");
@@ -71,14 +76,14 @@ Tensor Loader::take(const std::string& name, const Shape& shape, bool fp8) {
 Buffer Loader::upload(const std::string& name, const Shape& shape, DType dtype) {
   const Tensor tensor = take(name, shape);
   Buffer buffer = backend_.allocate(tensor.count() * size_of(dtype));
-  backend_.upload_as(buffer.view(dtype, tensor.rows, tensor.cols), tensor);
+  if (!precision_.dry) backend_.upload_as(buffer.view(dtype, tensor.rows, tensor.cols), tensor);
   return buffer;
 }
 
-std::vector<float> Loader::take_scales(const std::string& name, int64_t count) {
-  if (!checkpoint_.has_weights()) return std::vector(count, 1.0F);
+std::vector<float> Loader::take_scales(const std::string& name, int64_t rows, int64_t cols) {
+  if (!checkpoint_.has_weights()) return std::vector(rows * cols, 1.0F);
   taken_.insert(name);
-  return read_scales(checkpoint_, name, count);
+  return read_scales(checkpoint_, name, rows, cols);
 }
 
 KvScales Loader::take_kv_scales(std::string_view attention) {
@@ -100,7 +105,8 @@ void Loader::record_choice(std::string_view module, std::string choice) {
 }
 
 void Loader::finish() const {
-  if (!checkpoint_.has_weights()) log::warning("The weights are random, so the output means nothing");
+  if (!checkpoint_.has_weights() && !precision_.dry)
+    log::warning("The weights are random, so the output means nothing");
   std::vector<std::string> unused = checkpoint_.names();
   std::erase_if(unused, [&](const std::string& name) { return taken_.contains(name) || is_spare(checkpoint_, name); });
   if (!unused.empty()) {

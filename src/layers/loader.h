@@ -24,7 +24,7 @@ struct Precision {
   DType dtype = DType::bf16;
   DType cache_dtype = DType::bf16;
   int block_tokens = 0;             // 0: the back end's choice
-  bool quantize_fp8 = false;        // 16-bit matrices become FP8 by channel, with inputs by token
+  bool quantize_fp8 = false;        // an unquantized checkpoint becomes FP8 by channel, with inputs by token
   std::optional<bool> fp8_queries;  // empty: where the checkpoint has scales for them and they are faster
   Fusion fusion;
   bool dry = false;  // the back end reads no weights, so none are converted, compared or made up
@@ -41,10 +41,11 @@ class Loader {
   const Checkpoint& checkpoint() const { return checkpoint_; }
   const Precision& precision() const { return precision_; }
 
-  // These fail, naming the tensor, unless it is there with that shape and a type that fits.
+  // These fail, naming the tensor, unless it is there with that shape and a type that fits. With `fp8` the
+  // codes may be e4m3fnuz, as from Checkpoint::get_codes.
   Tensor take(const std::string& name, const Shape& shape, bool fp8 = false);
   Buffer upload(const std::string& name, const Shape& shape, DType dtype);
-  std::vector<float> take_scales(const std::string& name, int64_t count);
+  std::vector<float> take_scales(const std::string& name, int64_t rows, int64_t cols = 1);
   KvScales take_kv_scales(std::string_view attention);
 
   void record_choice(std::string_view module, std::string choice);

@@ -1,7 +1,6 @@
 #include "checkpoint/config.h"
 
 #include "checkpoint/folder.h"
-#include "checkpoint/quantization.h"
 
 namespace quire {
 namespace {
@@ -167,93 +166,6 @@ TEST_F(Generation, ABadValueIsNamed) {
   expect_error([&] { read({.overrides = R"({"eos_token_id": ["2"]})"}); }, "eos_token_id[0] must be");
   expect_error([&] { read({.overrides = R"({"num_beams": 4})"}); }, "num_beams = 4 is not supported");
   expect_error([&] { read({.source = folder_ / "absent"}); }, "absent/generation_config.json");
-}
-
-using Stored = QuantScheme::Weights;
-using Input = QuantScheme::Input;
-constexpr QuantScheme kStatic{Stored::fp8_tensor, Input::static_tensor};
-constexpr QuantScheme kDynamic{Stored::fp8_channel, Input::dynamic_token};
-
-const std::string kTensor = R"({"type": "float", "num_bits": 8, "strategy": "tensor"})";
-const std::string kChannel = R"({"type": "float", "group_size": -1})";
-const std::string kToken = R"({"type": "float", "strategy": "token", "dynamic": true})";
-
-std::string group(std::string_view targets, std::string_view weights = kTensor, std::string_view input = kTensor) {
-  return fmt::format(R"({{"targets": [{}], "weights": {}, "input_activations": {}}})", targets, weights, input);
-}
-
-std::string only(const std::string& group) { return R"("config_groups": {"g": )" + group + "}"; }
-
-class Quantized : public FolderTest {
- protected:
-  Quantization read(std::string_view members, std::string_view key = "quantization_config") const {
-    write_config(fmt::format(R"("{}": {{"quant_method": "compressed-tensors", {}}})", key, members));
-    return Quantization::read(folder_);
-  }
-};
-
-TEST_F(Quantized, IgnoreBeatsANameWhichBeatsAPatternWhichBeatsAClass) {
-  const Quantization quantization = read(
-      fmt::format(R"("ignore": ["lm_head", "re:.*\\.0\\.", "re:mlp"], "config_groups": {{"a": {}, "b": {}}})",
-                  group(R"("Linear", "model.2.mlp.up", "model.0.mlp.up")"), group(R"("re:.*mlp")", kChannel, kToken)));
-  EXPECT_EQ(quantization.method(), "compressed-tensors");
-  EXPECT_FALSE(quantization.declares_fp8_kv_cache());
-  EXPECT_EQ(quantization.scheme("model.1.attn.q"), kStatic);
-  EXPECT_EQ(quantization.scheme("model.1.mlp.up"), kDynamic);
-  EXPECT_EQ(quantization.scheme("model.2.mlp.up"), kStatic);
-  EXPECT_FALSE(quantization.scheme("model.0.mlp.up").quantized());
-  EXPECT_FALSE(quantization.scheme("lm_head").quantized());
-  EXPECT_FALSE(read(only(group(R"("q")"))).scheme("model.q").quantized());
-}
-
-TEST_F(Quantized, OlderAndPartialDeclarationsLoad) {
-  const std::string all = only(group(R"("Linear")"));
-  EXPECT_EQ(read(all + R"(, "format": "naive-quantized", "quantization_status": "frozen")", "compression_config")
-                .scheme("lm_head"),
-            kStatic);
-  EXPECT_EQ(read(all + R"(, "sparsity_config": {"format": "dense"}, "transform_config": {})").scheme("x"), kStatic);
-  const Quantization cache_only = read(R"("format": "dense", "kv_cache_scheme": )" + kTensor);
-  EXPECT_TRUE(cache_only.declares_fp8_kv_cache() && !cache_only.scheme("x").quantized());
-  write_config(R"("quantization_config": null)");
-  EXPECT_EQ(Quantization::read(folder_).method(), "");
-  EXPECT_FALSE(Quantization::read(folder_).scheme("x").quantized());
-}
-
-TEST_F(Quantized, OtherSchemesAreRefusedByName) {
-  const char* linear = R"("Linear")";
-  const std::string all = only(group(linear));
-  const std::pair<std::string, const char*> cases[] = {
-      {only(group(linear, R"({"num_bits": 4, "group_size": 128})", "null")), "it is int4"},
-      {only(group(linear, R"({"type": "float", "num_bits": 4})")), "it is float4"},
-      {only(group(linear, kTensor, "{}")), "it is int8"},
-      {only(group(linear, kTensor, "null")), "input_activations = null is not supported"},
-      {only(group(linear, R"({"type": "float", "strategy": "block"})")), "its scales are static block"},
-      {only(group(linear, kTensor, R"({"type": "float", "dynamic": true})")), "its scales are dynamic tensor"},
-      {only(group(linear, R"({"type": "float", "symmetric": false})")), "symmetric = false is not supported"},
-      {only(group(linear, kTensor, kTensor + R"(, "output_activations": {})")), "outputs cannot be quantized"},
-      {only(group(R"("re:[")")), "targets[0] must be a valid regular expression"},
-      {all + R"(, "format": "marlin-24")", R"(format = "marlin-24" is not supported)"},
-      {all + R"(, "quantization_status": "calibration")", "must be saved compressed"},
-      {R"("sparsity_config": {"format": "sparse-24-bitmask"})", R"("sparse-24-bitmask" is not supported)"},
-      {R"("transform_config": {"config_groups": {}})", "must not be transformed"},
-      {R"("kv_cache_scheme": {"type": "float", "strategy": "attn_head"})", "its scales are static attn_head"},
-  };
-  for (const auto& test : cases) expect_error([&] { read(test.first); }, test.second);
-}
-
-TEST_F(Quantized, OtherMethodsAreRefusedByName) {
-  const auto read_folder = [&] { Quantization::read(folder_); };
-  for (const char* method : {"fp8", "quark", "modelopt", "gptq", "awq", "bitsandbytes"}) {
-    write_config(fmt::format(R"("quantization_config": {{"quant_method": "{}"}})", method));
-    expect_error(read_folder, fmt::format(R"(quant_method = "{}" is not supported)", method));
-  }
-  write_config(R"("quantization_config": {"bits": 4})");
-  expect_error(read_folder, R"(quantization_config = {"bits":4} is not supported)");
-  write_config();
-  write("quantize_config.json", "{}");
-  expect_error(read_folder, "declares gptq quantization");
-  write("hf_quant_config.json", "{}");
-  expect_error(read_folder, "declares modelopt quantization");
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 //
 //   checkpoint_probe locate MODEL [revision=R] [dir=D] [token=T] [files=tokenizer] [check=config]
 //   checkpoint_probe tensors FOLDER    a line for each: name, shape, and the bytes in hexadecimal or the error
+//   checkpoint_probe fnuz FOLDER       a line for each: name, and the values that its codes convert to or the error
 //   checkpoint_probe config FOLDER...  a line of JSON for each
 
 #include <fmt/ranges.h>
@@ -11,6 +12,7 @@
 
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/fnuz.h"
 #include "checkpoint/hub.h"
 
 namespace quire {
@@ -39,6 +41,21 @@ void print_tensors(const Checkpoint& checkpoint) {
   }
 }
 
+void print_fnuz(const Checkpoint& checkpoint) {
+  for (const std::string& name : checkpoint.names()) {
+    const Tensor stored = checkpoint.get_codes(name, checkpoint.shape(name));
+    std::vector<uint8_t> codes(stored.count());
+    fmt::print("{}\t", name);
+    try {
+      const float factor = fnuz_to_e4m3(name, {stored.as<const uint8_t>(), codes.size()}, codes);
+      for (const uint8_t code : codes) fmt::print("{} ", double{e4m3_to_float(code)} * factor);
+      fmt::print("\n");
+    } catch (const Error& error) {
+      fmt::print("{}\n", error.what());
+    }
+  }
+}
+
 void print_config(const ModelConfig& c) {
   fmt::print(R"({{"sizes": {}, "eps": {}, "act": "{}", "tied": {}, "windows": [)",
              std::vector{c.vocab_size, c.hidden_size, c.intermediate_size, c.layers, c.heads, c.kv_heads, c.head_dim,
@@ -56,10 +73,11 @@ void print_config(const ModelConfig& c) {
 }
 
 void run(const std::vector<std::string>& words) {
-  if (words.size() < 2) fail("usage: checkpoint_probe locate|tensors|config ARGUMENT...");
+  if (words.size() < 2) fail("usage: checkpoint_probe locate|tensors|fnuz|config ARGUMENT...");
   const auto arguments = std::span(words).subspan(1);
   if (words[0] == "locate") return locate(arguments);
   if (words[0] == "tensors") return print_tensors(Checkpoint(arguments[0]));
+  if (words[0] == "fnuz") return print_fnuz(Checkpoint(arguments[0]));
   for (const std::string& folder : arguments) print_config(read_model_config(folder));
 }
 

@@ -41,6 +41,25 @@ def test_files_of_the_safetensors_library_read_back_exactly(tmp_path):
             assert (dtype, content) == ("error", f"the tensor {name} has the type {label}, which is not supported")
 
 
+def test_all_256_codes_of_e4m3fnuz_convert_to_the_values_that_torch_gives(tmp_path):
+    def fnuz(codes):
+        return torch.tensor(codes, dtype=torch.uint8).view(torch.float8_e4m3fnuz)
+
+    finite = [code for code in range(256) if not fnuz([code]).float().isnan()]
+    assert set(range(256)) - set(finite) == {0x80}
+    tensors = {f"code {code}": fnuz([code]) for code in range(256)} | {"finite": fnuz(finite)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    lines = dict(line.split("\t") for line in probe("fnuz", tmp_path))
+
+    assert "code 128 holds a NaN" in lines["code 128"]
+    assert [float(lines[f"code {code}"]) for code in finite] == fnuz(finite).float().tolist()
+    # Beside 240, E4M3 lacks the last bit of the smallest values.
+    nearest = fnuz(finite).float().to(torch.float8_e4m3fn).float()
+    assert [float(value) for value in lines["finite"].split()] == nearest.tolist()
+    assert (nearest - fnuz(finite).float()).abs().max() == 2**-10
+
+
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ALTERNATING = ["sliding_attention", "full_attention"] * 16
 VARIANTS = [

@@ -166,11 +166,14 @@ TEST_F(Weights, ScalesHaveSeveralShapes) {
                                       {"one", {1}, {3}},
                                       {"column", {2, 1}, {4, 5}},
                                       {"vector", {2}, {6, 7}},
+                                      {"spaced", {1, 1, 2, 1}, {8, 9}},
                                       {"blocks", {1, 2}, {8, 9}}});
   EXPECT_EQ(read_scales(checkpoint, "scalar"), Floats{2});
   EXPECT_EQ(read_scales(checkpoint, "one"), Floats{3});
   EXPECT_EQ(read_scales(checkpoint, "column", 2), (Floats{4, 5}));
   EXPECT_EQ(read_scales(checkpoint, "vector", 2), (Floats{6, 7}));
+  EXPECT_EQ(read_scales(checkpoint, "blocks", 1, 2), (Floats{8, 9}));
+  EXPECT_EQ(read_scales(checkpoint, "spaced", 1, 2), (Floats{8, 9}));
   expect_error([&] { read_scales(checkpoint, "blocks", 2); }, "blocks has the shape [1, 2]");
   expect_error([&] { read_scales(checkpoint, "scalar", 2); }, "scalar has the shape []");
   expect_error([&] { read_scales(checkpoint, "column"); }, "column has the shape [2, 1]");
@@ -203,6 +206,38 @@ TEST_F(Weights, F3_CacheScalesSayWhereTheyCameFrom) {
   EXPECT_EQ(describe("lone"), "5 5 'v_scale' lone.v_scale");
   EXPECT_TRUE(describe("quark").starts_with("6 7 'k_proj.output_scale and v_proj.output_scale'"));
   EXPECT_EQ(describe("none"), "1 1 '' ");
+}
+
+TEST_F(Weights, F3_EverySpellingOfAttentionsScalesIsRead) {
+  const Names spellings[] = {
+      {"a.k_scale", "a.v_scale", "a.q_scale", "a.prob_scale"},
+      {"a.k_proj.output_scale", "a.v_proj.output_scale", "a.q_proj.output_scale", "a.prob_output_scale"},
+      {"a.k_proj.k_scale", "a.v_proj.v_scale", "a.q_proj.q_scale", "a.prob_scale"},
+      {"a.qkv_proj.k_scale", "a.qkv_proj.v_scale", "a.qkv_proj.q_scale", "a.prob_scale"},
+      {"a.k_cache.scale", "a.v_cache.scale", "a.q.scale", "a.prob_scale"},
+      {"a.attn.k_scale", "a.attn.v_scale", "a.attn.q_scale", "a.attn.prob_scale"},
+  };
+  for (const Names& names : spellings) {
+    std::vector<FloatTensor> tensors{
+        {names[0], {}, {2}}, {names[1], {1}, {3}}, {names[2], {}, {4}}, {names[3], {}, {5}}};
+    const KvScales scales = read_kv_scales(with(tensors), "a");
+    EXPECT_TRUE(scales.k == 2 && scales.v == 3 && scales.q == 4) << names[0];
+    EXPECT_EQ(scales.tensors, names);
+    tensors.back().values = {0};
+    expect_error([&] { read_kv_scales(with(tensors), "a"); }, names[3] + " holds 0");
+  }
+  expect_error([&] { read_kv_scales(with({{"a.k_scale", {}, {2}}, {"a.attn.k_scale", {}, {3}}}), "a"); },
+               "a.k_scale is 2, but a.attn.k_scale is 3");
+}
+
+TEST_F(Weights, TheLargestOfTheHeadsScalesIsTaken) {
+  write_config(R"("num_attention_heads": 4, "num_key_value_heads": 2)");
+  const KvScales scales = read_kv_scales(
+      with(
+          {{"a.k_scale", {2, 1, 1}, {2, 3}}, {"a.v_scale", {2, 1, 1}, {5, 4}}, {"a.q_scale", {4, 1, 1}, {1, 7, 6, 1}}}),
+      "a");
+  EXPECT_TRUE(scales.k == 3 && scales.v == 5 && scales.q == 7);
+  expect_error([&] { read_kv_scales(with({{"a.k_scale", {3}, {1, 2, 3}}}), "a"); }, "a.k_scale has the shape [3]");
 }
 
 }  // namespace

@@ -113,11 +113,6 @@ def test_F7_an_unusable_scale_fails_the_load(quire, model, scale, value):
     assert name in quire.refusal(folder, "--kv-cache-dtype", "fp8")
 
 
-def test_F5_a_fused_group_with_one_wide_member_is_refused(quire, model):
-    wide = "model.layers.0.self_attn.k_proj"
-    assert wide in quire.refusal(quire.save(model.compressed(static=False, ignore=[wide])))
-
-
 def test_a_context_longer_than_the_sliding_window_is_refused(quire):
     folder = quire.save(tiny_model("mistral", sliding_window=160))
     message = quire.refusal(folder, "--max-model-len", "161")

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "layers/loader.h"
+
+namespace quire {
+
+// The matrices of one product, read from the checkpoint and brought to one format. Views the checkpoint where it can.
+class Matrices {
+ public:
+  Matrices(Loader& loader, int64_t inputs) : loader_(loader), inputs_(inputs) {}
+  Matrices(const Matrices&) = delete;
+
+  // Takes the tensors of `module`. It holds a matrix for each of `outputs`: several if they are fused on disk.
+  void add(const std::string& module, QuantScheme scheme, const std::vector<int64_t>& outputs, bool bias);
+
+  // Gives all of them the one format that holds each exactly, which may be the model's type, and describes it.
+  LayerDesc unify();
+
+  // Converts all of them to the model's type.
+  void dequantize();
+
+  WeightShard shard() const { return parts_; }
+  bool dequantized() const { return dequantized_; }
+
+ private:
+  Tensor take_fp8(const std::string& name, const Shape& shape, float& scale_factor);
+  void dequantize(WeightPart& part, QuantScheme::Weights weights);
+
+  Loader& loader_;
+  int64_t inputs_;
+  std::vector<WeightPart> parts_;
+  std::vector<QuantScheme> schemes_;  // of each part
+  float input_scale_ = 0;             // the largest static one
+  bool dequantized_ = false;
+  std::vector<std::vector<uint8_t>> converted_;  // what parts view instead of the checkpoint
+};
+
+}  // namespace quire
