@@ -153,6 +153,7 @@ class CommandReader {
 
     if (!rest.empty()) parser_.offer("--model", rest[0]);
     if (const auto path = parser_.given("--config")) parser_.offer_file(*path);
+    parser_.offer_variables(environment_);
     parser_.read();
     sift_environment(environment_, /*serving=*/name_.name != "perplexity", command_.notices);
   }

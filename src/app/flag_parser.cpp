@@ -23,10 +23,13 @@ bool is_flag(std::string_view word) {
          name.find_first_of(" \n") == kNone;
 }
 
-// -O3 has its value attached, and -O.key is an older name of -cc.key.
-std::string expand_level(Text word) {
-  if (!word.starts_with("-O") || word.size() == 2 || word[2] == '=') return word;
-  return (word[2] == '.' ? "-cc" : "-O=") + word.substr(2);
+// -O3 has its value attached. With a dotted key or with JSON, -O is an older name of -cc.
+std::string expand_level(Text word, Text next) {
+  if (!word.starts_with("-O")) return word;
+  std::string rest = word.substr(2);
+  if (!rest.empty() && rest[0] != '=' && rest[0] != '.') rest.insert(0, "=");
+  const bool is_config = rest.empty() ? next.starts_with('{') : rest[0] == '.' || rest.starts_with("={");
+  return (is_config ? "-cc" : "-O") + rest;
 }
 
 size_t edit_distance(std::string_view a, std::string_view b) {
@@ -128,7 +131,7 @@ Words FlagParser::take(std::span<const std::string> words) {
       rest.push_back(given);
       continue;
     }
-    const std::string word = expand_level(given);
+    const std::string word = expand_level(given, at < words.size() ? words[at] : "");
     const size_t equals = word.find('=');
     const std::string name = word.substr(0, equals);
     const Spelling spelling = resolve(name);
@@ -168,6 +171,16 @@ void FlagParser::offer_file(Text path) {
     const auto [kept, added] = uses_.try_emplace(flag, use);
     // So that `read` says that the dotted keys have replaced it.
     if (!added && !kept->second.dotted.empty() && kept->second.values.empty()) kept->second.values = use.values;
+  }
+}
+
+void FlagParser::offer_variables(const Environment& environment) {
+  for (size_t index = 0; index < flags_.size(); ++index) {
+    const Flag& flag = flags_[index];
+    const auto entry = flag.variable.empty() ? environment.end() : environment.find(flag.variable);
+    if (entry == environment.end() || entry->second.empty() || uses_.contains(index)) continue;
+    record(uses_, {index, false}, flag.names[0], {entry->second});
+    uses_[index].place = flag.variable + ": ";
   }
 }
 

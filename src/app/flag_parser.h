@@ -17,6 +17,7 @@ namespace quire {
 
 using Text = const std::string&;
 using Words = std::vector<std::string>;
+using Environment = std::map<std::string, std::string, std::less<>>;
 using Reader = std::function<void(Text)>;
 
 enum class Takes : uint8_t {
@@ -35,6 +36,7 @@ struct Flag {
   std::string group;  // its heading in the help; empty hides it
   std::string kind;   // stands for the value in the help
   std::string help;
+  std::string variable;  // in the environment, which gives the value if neither the command line nor the file does
 };
 
 // The flags of one command. First they are added, then given, then read. All that is wrong throws Error.
@@ -43,14 +45,16 @@ class FlagParser {
   explicit FlagParser(Words& notices) : notices_(notices) {}
 
   void add(Flag flag);
+  void back_with_variable(Text name, Text variable) { flags_[spellings_.at(name).flag].variable = variable; }
   bool knows(Text name) const { return spellings_.contains(name); }
   void notice(std::string text) const { notices_.push_back(std::move(text)); }
 
   // Returns the words that belong to no flag. The last repeat of a flag wins.
   Words take(std::span<const std::string> words);
-  // These two leave alone the flags that have been given already.
+  // These three leave alone the flags that have been given already.
   void offer(Text name, Text value);
   void offer_file(Text path);
+  void offer_variables(const Environment& environment);
 
   std::optional<std::string> given(Text name) const;
 
@@ -69,7 +73,7 @@ class FlagParser {
   struct Use {
     Words values;        // none is the default
     std::string dotted;  // the object that dotted keys have built, which replaces `values`
-    std::string place;   // "FILE, line N: ", if it came from there
+    std::string place;   // "FILE, line N: " or "VARIABLE: ", if it came from there
   };
   using Uses = std::map<size_t, Use>;
 

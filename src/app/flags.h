@@ -6,7 +6,12 @@
 // The flags that act, in the sets that commands share. Each keeps a reference to what it sets.
 namespace quire {
 
-// Where the model comes from, and how it runs.
+void add_device_flags(FlagParser& parser, Device& device, std::optional<KernelTier>& tier);
+
+// Those, and all else that chooses among kernels.
+void add_kernel_flags(FlagParser& parser, ModelOptions& model);
+
+// Those, where the model comes from, and how it runs.
 void add_model_flags(FlagParser& parser, ModelSource& source, ModelOptions& model);
 
 // How requests are answered, with or without a socket.

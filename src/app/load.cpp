@@ -8,8 +8,6 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "checkpoint/checkpoint.h"
-#include "cpu/cpu_backend.h"
-#include "cuda/cuda_backend.h"
 #include "models/models.h"
 #include "runner/runner.h"
 
@@ -28,11 +26,6 @@ class Stopwatch {
   std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
 };
 
-std::unique_ptr<Backend> open_backend(Device device) {
-  const bool gpu = device == Device::cuda || (device == Device::automatic && cuda::available());
-  return gpu ? cuda::make_backend() : cpu::make_backend();
-}
-
 Precision choose_precision(const Checkpoint& checkpoint, const ModelOptions& options) {
   const Quantization& stored = checkpoint.quantization();
   const bool is_quantized = !stored.method().empty();
@@ -47,26 +40,34 @@ Precision choose_precision(const Checkpoint& checkpoint, const ModelOptions& opt
   const DType dtype = options.dtype.value_or(checkpoint.config().dtype == DType::f16 ? DType::f16 : DType::bf16);
   return {.dtype = dtype,
           .cache_dtype = options.kv_cache_dtype.value_or(stored.declares_fp8_kv_cache() ? DType::e4m3 : dtype),
-          .block_tokens = options.block_size.value_or(ModelOptions::kDefaultBlockSize),
-          .quantize_fp8 = options.quantization == "fp8"};
+          .block_tokens = options.block_size.value_or(0),
+          // What a quantized checkpoint leaves in 16 bits stays so.
+          .quantize_fp8 = !is_quantized && options.quantization == "fp8",
+          .fp8_queries = options.fp8_queries,
+          .fusion = {.attention = options.fuse_attn_quant,
+                     .norm = options.fuse_norm_quant,
+                     .activation = options.fuse_act_quant}};
+}
+
+int longest_context(const ModelConfig& config, const ModelOptions& options) {
+  const bool capped = options.disable_sliding_window && config.sliding_window;
+  return capped ? std::min(config.max_positions, *config.sliding_window) : config.max_positions;
 }
 
 int choose_model_len(const ModelConfig& config, const ModelOptions& options) {
-  if (options.max_model_len == ModelOptions::kLongestThatFits) {
-    return std::min(config.max_positions, config.sliding_window.value_or(config.max_positions));
+  if (!options.max_model_len || options.max_model_len == ModelOptions::kLongestThatFits) {
+    return longest_context(config, options);
   }
-  const int length = options.max_model_len.value_or(config.max_positions);
+  const int length = *options.max_model_len;
   if (length > config.max_positions && !options.allow_long_max_model_len) {
     fail(
         "--max-model-len {} is more than the model's max_position_embeddings of {}; set "
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to allow it",
         length, config.max_positions);
   }
-  if (config.sliding_window && length > *config.sliding_window) {
-    fail(
-        "a context of {0} tokens is longer than the model's sliding window of {1}, which Quire cannot run yet: pass "
-        "--max-model-len {1}",
-        length, *config.sliding_window);
+  if (options.disable_sliding_window && config.sliding_window && length > *config.sliding_window) {
+    fail("--disable-sliding-window keeps the context within the model's window of {} tokens, but {} were asked for",
+         *config.sliding_window, length);
   }
   return length;
 }
@@ -113,7 +114,7 @@ std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOpt
   }
 
   Stopwatch watch;
-  std::unique_ptr<Backend> owned_backend = open_backend(options.device);
+  std::unique_ptr<Backend> owned_backend = open_backend(options.device, options.kernel_tier);
   Backend& backend = *owned_backend;
   RunnerConfig config = choose_limits(backend, model_len, options);
   config.depth = depth.value_or(config.depth);
@@ -132,8 +133,9 @@ std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOpt
                                       .weights = weights,
                                       .graphs = runner->graph_bytes(),
                                       .block_bytes = runner->block_bytes(),
-                                      .block_tokens = precision.block_tokens,
-                                      .model_len = model_len},
+                                      .block_tokens = runner->capacity().groups.front().block_tokens,
+                                      .model_len = model_len,
+ .model_limit = std::max(model_len, longest_context(checkpoint.config(), options))},
                                      options);
   runner->start(cache.blocks, cache.model_len);
   log::info(

@@ -16,6 +16,7 @@ constexpr int64_t kHeadroom = 512 << 20;
 constexpr double kCpuUtilization = 0.92;
 // The host's memory has other users, and the prefix cache would touch all of the pool in time.
 constexpr int64_t kCpuDefaultCache = int64_t{4} << 30;
+constexpr int64_t kMostBlocks = std::numeric_limits<int>::max();
 
 }  // namespace
 
@@ -27,23 +28,26 @@ CacheSize size_cache(const MemoryFacts& facts, const ModelOptions& options) {
   const int64_t within_share = share - use.allocated - use.runtime - facts.graphs;
   const int64_t within_free = std::max<int64_t>(use.free - facts.graphs - kHeadroom, 0);
   const int64_t context_bytes = ceil_div(facts.model_len, facts.block_tokens) * facts.block_bytes;
+  const bool shorten = options.max_model_len == ModelOptions::kLongestThatFits;
 
-  int64_t bytes = std::clamp<int64_t>(within_share, 0, within_free);
-  std::string limit = fmt::format("--gpu-memory-utilization {}", utilization);
+  int64_t room = std::clamp<int64_t>(within_share, 0, within_free);  // what the flags let the cache have
+  int64_t bytes = room;
+  std::string limit =
+      within_free < within_share ? "the free memory" : fmt::format("--gpu-memory-utilization {}", utilization);
   if (options.num_gpu_blocks_override || options.kv_cache_memory_bytes) {
-    bytes = options.num_gpu_blocks_override ? *options.num_gpu_blocks_override * facts.block_bytes
-                                            : *options.kv_cache_memory_bytes;
+    room = bytes = options.num_gpu_blocks_override ? *options.num_gpu_blocks_override * facts.block_bytes
+                                                   : *options.kv_cache_memory_bytes;
     limit = options.num_gpu_blocks_override ? "--num-gpu-blocks-override" : "--kv-cache-memory-bytes";
-  } else if (within_free < within_share) {
-    limit = "the free memory";
-  }
-  if (!facts.gpu && !options.gpu_memory_utilization && !options.num_gpu_blocks_override &&
-      !options.kv_cache_memory_bytes && bytes > std::max(kCpuDefaultCache, context_bytes)) {
+  } else if (const auto& work = options.cache_for; work && !options.gpu_memory_utilization) {
+    const int64_t blocks = int64_t{work->sequences} * ceil_div(work->tokens, facts.block_tokens);
+    bytes = std::max(std::min(blocks, kMostBlocks) * facts.block_bytes, shorten ? 0 : context_bytes);
+    limit = "the batch";
+  } else if (!facts.gpu && !options.gpu_memory_utilization && bytes > std::max(kCpuDefaultCache, context_bytes)) {
     bytes = std::max(kCpuDefaultCache, context_bytes);
     limit = "the CPU's default";
   }
 
-  const int64_t blocks = std::min<int64_t>(bytes / facts.block_bytes, std::numeric_limits<int>::max());
+  const int64_t blocks = std::min(bytes / facts.block_bytes, kMostBlocks);
   const int64_t tokens = blocks * facts.block_tokens;
   const std::string budget = fmt::format(
       "Memory budget: {} in all, {} free; weights {}, activations and tables {}, graphs {}, runtime {}; "
@@ -55,7 +59,6 @@ CacheSize size_cache(const MemoryFacts& facts, const ModelOptions& options) {
     fail("the KV cache does not fit: at most {} is free for it, so the longest context that fits is {} tokens. {}",
          log::bytes(within_free), within_free / facts.block_bytes * facts.block_tokens, budget);
   }
-  const bool shorten = options.max_model_len == ModelOptions::kLongestThatFits;
   if (blocks == 0 || (tokens < facts.model_len && !shorten)) {
     fail(
         "too little memory: a context of {} tokens needs {} of KV cache, and the longest context that fits is {} "
@@ -66,6 +69,8 @@ CacheSize size_cache(const MemoryFacts& facts, const ModelOptions& options) {
   log::info("{}", budget);
   log::info("KV cache: {} tokens in {} blocks of {}, enough for {:.1f} contexts of {} tokens", tokens, blocks,
             facts.block_tokens, static_cast<double>(tokens) / model_len, model_len);
+  log::info("The longest context that fits is {} tokens; the model allows {}",
+            std::min(room / facts.block_bytes * facts.block_tokens, int64_t{facts.model_limit}), facts.model_limit);
   return {.blocks = static_cast<int>(blocks), .model_len = model_len};
 }
 

@@ -16,6 +16,7 @@ struct MemoryFacts {
   int64_t block_bytes = 0;
   int block_tokens = 0;
   int model_len = 0;
+  int model_limit = 0;  // the longest context that the model can take
 };
 
 struct CacheSize {

@@ -37,26 +37,20 @@ void add_source(FlagParser& parser, ModelSource& source) {
 void add_numerics(FlagParser& parser, ModelOptions& model) {
   using enum DType;
   using Type = std::optional<DType>;
-  const FlagGroup group{parser, "Device and precision"};
-  group.add("--device", "NAME", "auto, cuda or cpu (auto: a GPU if there is one)", [&model](Text value) {
-    model.device =
-        parse_choice<Device>(value, {{"auto", Device::automatic}, {"cuda", Device::cuda}, {"cpu", Device::cpu}});
-  });
+  const FlagGroup group{parser, "Precision"};
   group.add("--dtype", "TYPE", "auto, bfloat16, float16 or float32 (auto)", [&model](Text value) {
     model.dtype = parse_choice<Type>(
         value, {{"auto", {}}, {"bfloat16", bf16}, {"float16", f16}, {"half", f16}, {"float32", f32}, {"float", f32}});
   });
   group.add("--quantization -q", "NAME", "fp8 quantizes a 16-bit checkpoint at load (none: as stored)",
             [&model](Text value) {
-              model.quantization = parse_choice<std::string_view>(
-                  value.empty() ? "none" : value,
-                  {{"none", ""}, {"fp8", "fp8"}, {"compressed-tensors", "compressed-tensors"}});
+              model.quantization = parse_choice<std::string_view>(value.empty() ? "none" : value,
+                  {{"none", ""}, {"fp8", "fp8"}, {"compressed-tensors", "compressed-tensors"}, {"modelopt", "modelopt"}, {"quark", "quark"}});
             });
-  group.add("--kv-cache-dtype", "TYPE", "auto, fp8, bfloat16 or float16 (auto)", [&model](Text value) {
+  group.add("--kv-cache-dtype", "TYPE", "auto, fp8, fp8_e5m2, bfloat16 or float16 (auto)", [&model](Text value) {
     model.kv_cache_dtype = parse_choice<Type>(
-        value, {{"auto", {}}, {"fp8", e4m3}, {"fp8_e4m3", e4m3}, {"bfloat16", bf16}, {"float16", f16}});
+        value, {{"auto", {}}, {"fp8", e4m3}, {"fp8_e4m3", e4m3}, {"fp8_e5m2", e5m2}, {"bfloat16", bf16}, {"float16", f16}});
   });
-  group.toggle("--enforce-eager", "Use no CUDA graphs (off)", model.enforce_eager);
 }
 
 void add_capacity(FlagParser& parser, ModelOptions& model) {
@@ -64,14 +58,13 @@ void add_capacity(FlagParser& parser, ModelOptions& model) {
   memory.add("--max-model-len", "SIZE", "Prompt plus output; auto is the most that fits", [&model](Text value) {
     model.max_model_len = value == "auto" || value == "-1" ? ModelOptions::kLongestThatFits : parse_size(value);
   });
+  memory.toggle("--disable-sliding-window", "Keep the context within the model's sliding window (off)", model.disable_sliding_window);
   memory.add("--gpu-memory-utilization --device-memory-utilization", "SHARE",
              "The share of the GPU's memory to use, up to 1",
              [&model](Text value) { model.gpu_memory_utilization = parse_share(value); });
   memory.add("--kv-cache-memory-bytes", "SIZE", "The cache's size in bytes",
              size(model.kv_cache_memory_bytes, kMostInt64));
   memory.add("--num-gpu-blocks-override", "N", "The cache's size in blocks", integer(model.num_gpu_blocks_override, 1));
-  memory.add("--block-size", "N", fmt::format("Tokens in a cache block ({})", ModelOptions::kDefaultBlockSize),
-             integer(model.block_size, 1));
 
   const FlagGroup steps{parser, "Scheduling"};
   steps.add("--max-num-seqs", "N", "The most sequences in a step", integer(model.max_num_seqs, 1));
@@ -89,6 +82,7 @@ void add_capacity(FlagParser& parser, ModelOptions& model) {
 
 void add_model_flags(FlagParser& parser, ModelSource& source, ModelOptions& model) {
   add_source(parser, source);
+  add_kernel_flags(parser, model);
   add_numerics(parser, model);
   add_capacity(parser, model);
 }

@@ -4,24 +4,32 @@
 #include <optional>
 #include <string>
 
+#include "app/device.h"
 #include "backend/ops.h"
 #include "base/dtype.h"
 
 namespace quire {
 
-enum class Device : uint8_t { automatic, cuda, cpu };
-
 // How to run a model, whichever command asks. An empty value is chosen at load, from the checkpoint and the device.
 struct ModelOptions {
+  struct Workload {
+    int sequences = 0;
+    int tokens = 0;  // in each
+  };
+
   Device device = Device::automatic;
+  std::optional<KernelTier> kernel_tier;
   std::optional<DType> dtype;
   std::string quantization;  // "fp8" quantizes a 16-bit checkpoint; any value must agree with a quantized one
   std::optional<DType> kv_cache_dtype;
+  std::optional<bool> fp8_queries;
   std::optional<int> max_model_len;  // kLongestThatFits, or a length
   bool allow_long_max_model_len = false;
+  bool disable_sliding_window = false;  // the context stays within the window
   std::optional<double> gpu_memory_utilization;
   std::optional<int64_t> kv_cache_memory_bytes;
   std::optional<int> num_gpu_blocks_override;
+  std::optional<Workload> cache_for;  // sizes the cache if none of those three does
   std::optional<int> block_size;
   std::optional<int> max_num_seqs;
   std::optional<int> max_num_batched_tokens;
@@ -32,9 +40,12 @@ struct ModelOptions {
   bool enable_chunked_prefill = true;
   bool async_scheduling = true;
   bool enforce_eager = false;
+  bool fuse_attn_quant = true;
+  bool fuse_norm_quant = true;
+  bool fuse_act_quant = true;
+  bool dry = false;  // every choice is made, but nothing is loaded and no step can run
 
   static constexpr int kLongestThatFits = -1;
-  static constexpr int kDefaultBlockSize = 64;
 };
 
 }  // namespace quire

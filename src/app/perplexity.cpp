@@ -6,7 +6,6 @@
 #include <cstring>
 #include <fstream>
 #include <iterator>
-#include <limits>
 #include <memory>
 #include <string>
 #include <vector>
@@ -14,7 +13,6 @@
 #include "app/load.h"
 #include "app/logits_file.h"
 #include "base/error.h"
-#include "base/math.h"
 #include "checkpoint/checkpoint.h"
 #include "text/tokenizer.h"
 #include "text/utf8.h"
@@ -58,12 +56,7 @@ struct OpenRun {
 ModelOptions fit(ModelOptions options, int window, int batch_size) {
   if (!options.max_model_len) options.max_model_len = window;
   if (!options.max_num_seqs) options.max_num_seqs = batch_size;
-  if (!options.num_gpu_blocks_override && !options.kv_cache_memory_bytes && !options.gpu_memory_utilization) {
-    const int64_t block_size = options.block_size.emplace(options.block_size.value_or(ModelOptions::kDefaultBlockSize));
-    const int64_t blocks =
-        std::max(batch_size * ceil_div(window, block_size), ceil_div(*options.max_model_len, block_size));
-    options.num_gpu_blocks_override = std::min<int64_t>(blocks, std::numeric_limits<int>::max());
-  }
+  options.cache_for = {.sequences = batch_size, .tokens = window};
   options.enable_prefix_caching = false;
   return options;
 }

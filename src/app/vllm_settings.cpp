@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <string_view>
 
-#include "app/flag_parser.h"
 #include "app/json_values.h"
 #include "base/error.h"
 
@@ -23,7 +22,7 @@ struct Settings {
 };
 
 constexpr std::string_view kCompiler = "Quire has no compile step, and picks its own CUDA graph sizes";
-constexpr std::string_view kKernels = "Quire picks its own kernels";
+constexpr std::string_view kKernels = "Quire has its own kernels, among which --kernel-tier chooses";
 constexpr std::string_view kOneProcess = "Quire is one native process";
 constexpr std::string_view kOneGpu = "Quire runs on one GPU";
 constexpr std::string_view kObsolete = "it is obsolete";
@@ -35,10 +34,10 @@ constexpr std::string_view kUnbuilt = "Quire does not have this feature";
 // A flag that only tunes a refused feature gets a notice: without that feature it does nothing in vLLM either.
 constexpr Settings kFlags[] = {
     {notice, kCompiler,
-     "--optimization-level,-O --compilation-config,-cc{} --cudagraph-capture-sizes... --cuda-graph-sizes... "
+     "--optimization-level,-O --cudagraph-capture-sizes... --cuda-graph-sizes... "
      "--max-cudagraph-capture-size --max-seq-len-to-capture --jit-monitor-mode --jit-monitor-verbose!"},
     {notice, kKernels,
-     "--attention-backend --attention-config,-ac{} --kernel-config{} --ir-op-priority{} --linear-backend "
+     "--attention-backend --kernel-config{} --ir-op-priority{} --linear-backend "
      "--moe-backend --gdn-prefill-backend --kda-decode-backend --kda-prefill-backend --sparse-indexer-topk-backend "
      "--enable-flashinfer-autotune! --monokernel! --disable-custom-all-reduce! --disable-cascade-attn!"},
     {notice, "Quire always uses xgrammar", "--guided-decoding-backend --guided-decoding-disable-fallback!"},
@@ -120,8 +119,9 @@ constexpr Settings kFlags[] = {
      "--ec-transfer-config{} --ec-events-config{} --ec-manager-config{} --weight-transfer-config{} "
      "--enable-sleep-mode! --checkpoint-prepare-on-startup!"},
     {refuse, "Quire does not have this change to the numerics",
-     "--calculate-kv-scales! --quantization-config{} --disable-sliding-window! --kv-cache-dtype-skip-layers... "
+     "--quantization-config{} --kv-cache-dtype-skip-layers... "
      "--use-fp64-gumbel! --masked-token-ids... --watermark-config{} --diffusion-config,-dc{} --additional-config{}"},
+    {refuse, "Quire never takes a cache's scales from the first request", "--calculate-kv-scales!"},
     {refuse, kTextOnly,
      "--runner=auto|generate --task=auto|generate --convert=auto|none --pooler-config{} --override-pooler-config{} "
      "--limit-mm-per-prompt{} --enable-prompt-embeds! --enable-mm-embeds! --mm-encoder-only! "
@@ -158,6 +158,7 @@ constexpr Settings kVariables[] = {
     {refuse, "results can differ in rounding from batch to batch", "VLLM_BATCH_INVARIANT=0|false"},
     {refuse, "Quire takes a folder or a Hugging Face id", "VLLM_USE_MODELSCOPE=0|false VLLM_MODEL_REDIRECT_PATH"},
     {refuse, kOneGpu, "VLLM_DP_SIZE=1"},
+    {refuse, "pass --query-dtype model", "VLLM_FLASHINFER_DISABLE_Q_QUANTIZATION=0|false"},
 };
 
 constexpr Settings kServerVariables[] = {
@@ -210,11 +211,6 @@ std::vector<Setting> unfold(std::span<const Settings> rows) {
 
 void judge_flag(const Setting& setting, Text value, const FlagParser& parser) {
   Text name = setting.names[0];
-  // Two flags whose class depends on a key.
-  if (name == "--attention-config") {
-    const std::string non_causal = json_members(value)["use_non_causal"];
-    if (!non_causal.empty() && non_causal != "false" && non_causal != "null") fail("use_non_causal is not supported");
-  }
   if (name == "--limit-mm-per-prompt" &&
       std::ranges::all_of(json_members(value), [](const auto& limit) { return limit.second == "0"; })) {
     return;

@@ -1,17 +1,13 @@
 #pragma once
 
-#include <functional>
-#include <map>
 #include <string>
 #include <vector>
+
+#include "app/flag_parser.h"
 
 // The flags and environment variables of vLLM that Quire does not act on. One that only tunes vLLM's machinery gets a
 // notice. One that asks for a feature which Quire lacks throws Error, unless its value asks for nothing.
 namespace quire {
-
-class FlagParser;
-
-using Environment = std::map<std::string, std::string, std::less<>>;
 
 // With `batch`, also those of `vllm run-batch`.
 void add_vllm_flags(FlagParser& parser, bool batch);
