@@ -22,6 +22,7 @@ struct CommandName {
 
 constexpr CommandName kCommands[] = {
     {"serve", "[MODEL] [FLAG...]", "Serve a model over HTTP"},
+    {"inspect", "[MODEL] [FLAG...]", "Show what serve would choose or refuse, without loading weights"},
     {"chat", "[FLAG...]", "Talk to the model of a running server"},
     {"complete", "[FLAG...]", "Have the model of a running server continue a text"},
     {"run-batch", "[MODEL] -i IN -o OUT [FLAG...]", "Answer a file of requests, without a server"},
@@ -96,6 +97,7 @@ class CommandReader {
 
   Command read() && {
     if (name_.name == "serve") read_serve();
+    if (name_.name == "inspect") read_inspect();
     if (name_.name == "chat" || name_.name == "complete") read_client();
     if (name_.name == "run-batch") read_batch();
     if (name_.name == "perplexity") read_perplexity();
@@ -162,7 +164,7 @@ class CommandReader {
     options.source.model = kDefaultModel;
     add_model_flags(parser_, options.source, options.model);
     add_generation_flags(parser_, options);
-    if (name_.name == "serve") add_server_flags(parser_, options);
+    if (name_.name != "run-batch") add_server_flags(parser_, options);
     const std::optional<Words> rest = take_flags(/*runs_model=*/true);
     if (!rest) return false;
     if (const auto model = parser_.given("--model"); model && !rest->empty() && *model != rest->front()) {
@@ -180,6 +182,11 @@ class CommandReader {
   void read_serve() {
     ServeOptions options;
     if (read_serving(options)) command_.action = std::move(options);
+  }
+
+  void read_inspect() {
+    InspectOptions options;
+    if (read_serving(options.serve)) command_.action = std::move(options);
   }
 
   void read_batch() {

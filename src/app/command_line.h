@@ -6,6 +6,7 @@
 
 #include "app/batch.h"
 #include "app/client.h"
+#include "app/inspect.h"
 #include "app/perplexity.h"
 #include "app/serve.h"
 #include "app/vllm_settings.h"
@@ -15,7 +16,7 @@ namespace quire {
 
 struct Command {
   // A string is to be printed: help or the version.
-  std::variant<std::string, ServeOptions, BatchOptions, ClientOptions, PerplexityOptions> action;
+  std::variant<std::string, ServeOptions, InspectOptions, BatchOptions, ClientOptions, PerplexityOptions> action;
   log::Level log_level = log::Level::info;
   std::vector<std::string> notices;  // about settings that were accepted and do nothing
 };

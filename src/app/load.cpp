@@ -4,9 +4,10 @@
 #include <chrono>
 #include <utility>
 
+#include "app/dry_backend.h"
 #include "app/memory_budget.h"
 #include "base/error.h"
-#include "base/log.h"
+#include "base/log_capture.h"
 #include "checkpoint/checkpoint.h"
 #include "models/models.h"
 #include "runner/runner.h"
@@ -46,7 +47,8 @@ Precision choose_precision(const Checkpoint& checkpoint, const ModelOptions& opt
           .fp8_queries = options.fp8_queries,
           .fusion = {.attention = options.fuse_attn_quant,
                      .norm = options.fuse_norm_quant,
-                     .activation = options.fuse_act_quant}};
+                     .activation = options.fuse_act_quant},
+ .dry = options.dry};
 }
 
 int longest_context(const ModelConfig& config, const ModelOptions& options) {
@@ -97,6 +99,30 @@ RunnerConfig choose_limits(const Backend& backend, int model_len, const ModelOpt
           .graphs = !options.enforce_eager};
 }
 
+// Builds the model without its weights, so that a layer which cannot run, or weights that cannot fit, are refused before
+// the first byte is read, and in the same words for `inspect`.
+void rehearse(const Backend& backend, const Checkpoint& checkpoint, Precision precision) {
+  const log::Capture unheard(log::Level::warning);
+  precision.dry = true;
+  const std::unique_ptr<Backend> dry = make_dry_backend({&backend, [](const Backend* /*borrowed*/) {}});
+  const std::unique_ptr<Model> model = load_model(*dry, checkpoint, precision);
+  const MemoryUse use = backend.memory();
+  if (const int64_t weights = dry->memory().allocated - use.allocated; weights > use.free) {
+    fail("the weights do not fit: they need {}, but {} of the {} on the {} is free", log::bytes(weights),
+         log::bytes(use.free), log::bytes(use.total), backend.info().name);
+  }
+}
+
+void log_model(const Checkpoint& checkpoint, const Precision& precision) {
+  const std::string_view method = precision.quantize_fp8 ? "fp8 at load" : checkpoint.quantization().method();
+  log::info("Model: {} in {}; quantization {}; cache type {}", checkpoint.config().architecture, precision.dtype,
+            method.empty() ? "none" : method, precision.cache_dtype);
+  if (method.empty()) return;
+  const Fusion& fusion = precision.fusion;
+  log::info("Fusions: fuse_attn_quant {}, fuse_norm_quant {}, fuse_act_quant {}", fusion.attention, fusion.norm,
+            fusion.activation);
+}
+
 }  // namespace
 
 std::unique_ptr<Executor> load_executor(const Checkpoint& checkpoint, const ModelOptions& options) {
@@ -115,16 +141,19 @@ std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOpt
 
   Stopwatch watch;
   std::unique_ptr<Backend> owned_backend = open_backend(options.device, options.kernel_tier);
+  if (options.dry) owned_backend = make_dry_backend(std::move(owned_backend));
   Backend& backend = *owned_backend;
   RunnerConfig config = choose_limits(backend, model_len, options);
   config.depth = depth.value_or(config.depth);
-  log::info("Opened {} in {:.2f} s", backend.info().name, watch.lap());
+  log::info("Device: {}; kernel tier {}", backend.info().name, backend.info().tier);
+  const double opening = watch.lap();
 
+  rehearse(backend, checkpoint, precision);
   const int64_t before = backend.memory().allocated;
   std::unique_ptr<Model> model = load_model(backend, checkpoint, precision);
   const int64_t weights = backend.memory().allocated - before;
-  log::info("Loaded {} ({}, {}) in {:.2f} s", checkpoint.config().architecture, precision.dtype, log::bytes(weights),
-            watch.lap());
+  log_model(checkpoint, precision);
+  const double loading = watch.lap();
 
   auto runner = std::make_unique<Runner>(std::move(owned_backend), std::move(model), config);
   const double warm_up = watch.lap();
@@ -138,10 +167,15 @@ std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOpt
  .model_limit = std::max(model_len, longest_context(checkpoint.config(), options))},
                                      options);
   runner->start(cache.blocks, cache.model_len);
-  log::info(
-      "Warmed up in {:.2f} s, made the cache and graphs in {:.2f} s; {} stays free; a step takes {} sequences and {} "
-      "tokens",
-      warm_up, watch.lap(), log::bytes(backend.memory().free), config.rows, config.step_tokens);
+  log::info("A step takes {} sequences and {} tokens", config.rows, config.step_tokens);
+  if (!options.dry) {
+    log::info(
+        "Opened the device in {:.2f} s, loaded in {:.2f} s, warmed up in {:.2f} s, made the cache and graphs in {:.2f} "
+        "s; {} stays free",
+        opening, loading, warm_up, watch.lap(), log::bytes(backend.memory().free));
+  } else if (backend.info().gpu) {
+    log::info("Note: the GPU's libraries take a little of the free memory as the server warms up");
+  }
   return runner;
 }
 

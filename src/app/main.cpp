@@ -31,6 +31,7 @@ void run(const Command& command) {
   for (const std::string& notice : command.notices) log::warning("{}", notice);
   if (const auto* text = std::get_if<std::string>(&command.action)) fmt::print("{}", *text);
   if (const auto* options = std::get_if<ServeOptions>(&command.action)) serve(*options);
+  if (const auto* options = std::get_if<InspectOptions>(&command.action)) inspect(*options);
   if (const auto* options = std::get_if<PerplexityOptions>(&command.action)) perplexity(*options);
   if (const auto* options = std::get_if<BatchOptions>(&command.action)) run_batch(*options);
   if (const auto* options = std::get_if<ClientOptions>(&command.action)) run_client(*options);

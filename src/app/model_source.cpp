@@ -1,38 +1,78 @@
 #include "app/model_source.h"
 
+#include <algorithm>
+#include <array>
+
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/files.h"
 #include "checkpoint/hub.h"
 
 namespace quire {
+namespace {
 
-ModelFolders locate(const ModelSource& source) {
-  HubOptions hub{.revision = source.revision, .download_dir = source.download_dir, .token = source.hf_token};
-  ModelFolders folders;
-  // The small download goes first, so that a wrong name does not wait for the weights.
-  if (!source.tokenizer.empty() || !source.tokenizer_revision.empty()) {
-    HubOptions tokenizer_hub = hub;
-    tokenizer_hub.files = HubOptions::Files::tokenizer;
-    if (!source.tokenizer_revision.empty()) tokenizer_hub.revision = source.tokenizer_revision;
-    folders.tokenizer = locate_model(source.tokenizer.empty() ? source.model : source.tokenizer, tokenizer_hub);
+namespace fs = std::filesystem;
+
+HubOptions hub_options(const ModelSource& source, HubOptions::Files files) {
+  return {.revision = source.revision, .download_dir = source.download_dir, .token = source.hf_token, .files = files};
+}
+
+// Empty if the tokenizer is the model's own.
+fs::path locate_tokenizer(const ModelSource& source) {
+  if (source.tokenizer.empty() && source.tokenizer_revision.empty()) return {};
+  HubOptions hub = hub_options(source, HubOptions::Files::tokenizer);
+  if (!source.tokenizer_revision.empty()) hub.revision = source.tokenizer_revision;
+  return locate_model(source.tokenizer.empty() ? source.model : source.tokenizer, hub);
+}
+
+// Takes `model` as the model's folder, unless the small files show that it cannot run.
+ModelFolders checked(const ModelSource& source, const fs::path& model, const fs::path& tokenizer, bool has_weights) {
+  const Checkpoint without_weights(model, {.hf_overrides = source.hf_overrides, .weights = false});
+  ModelFolders folders{.model = model, .tokenizer = tokenizer.empty() ? model : tokenizer, .has_weights = has_weights};
+  if (!exists(folders.tokenizer / "tokenizer.json")) {
+    fail("{} has no tokenizer.json; --tokenizer can name a folder or a Hub id that has one", folders.tokenizer.string());
   }
-  const auto check = [&](const std::filesystem::path& model) {
-    const Checkpoint without_weights(model, {.hf_overrides = source.hf_overrides, .weights = false});
-    const std::filesystem::path& tokenizer = folders.tokenizer.empty() ? model : folders.tokenizer;
-    if (!exists(tokenizer / "tokenizer.json")) {
-      fail("{} has no tokenizer.json; --tokenizer can name a folder or a Hub id that has one", tokenizer.string());
-    }
-  };
-  hub.before_weights = check;
-  if (source.random_weights) hub.files = HubOptions::Files::tokenizer;
-  folders.model = locate_model(source.model, hub);
-  check(folders.model);
-  if (folders.tokenizer.empty()) folders.tokenizer = folders.model;
   return folders;
 }
 
-CheckpointOptions checkpoint_options(const ModelSource& source) {
-  return {.hf_overrides = source.hf_overrides, .weights = !source.random_weights};
+// In any format, so that one which Quire cannot read is refused as it is for `serve`.
+bool holds_weights(const fs::path& folder) {
+  constexpr std::array kEndings{".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx"};
+  return std::ranges::any_of(checkpoint::list_folder(folder), [&](const std::string& name) {
+    return std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); });
+  });
+}
+
+// `serve` would fetch what a Hub snapshot lacks, so a part of the weights is no fault there.
+bool holds_all_weights(const fs::path& snapshot) {
+  using namespace checkpoint;
+  if (!is_file(snapshot / kIndexFile)) return is_file(snapshot / kWeightsFile);
+  return std::ranges::all_of(read_index(snapshot / kIndexFile),
+                             [&](const auto& shard) { return is_file(snapshot / shard.first); });
+}
+
+}  // namespace
+
+ModelFolders locate(const ModelSource& source) {
+  // The small download goes first, so that a wrong name does not wait for the weights.
+  const fs::path tokenizer = locate_tokenizer(source);
+  const auto check = [&](const fs::path& model) { return checked(source, model, tokenizer, !source.random_weights); };
+  HubOptions hub = hub_options(source, source.random_weights ? HubOptions::Files::tokenizer : HubOptions::Files::all);
+  hub.before_weights = check;
+  return check(locate_model(source.model, hub));
+}
+
+ModelFolders locate_without_weights(const ModelSource& source) {
+  const fs::path tokenizer = locate_tokenizer(source);
+  const fs::path model = locate_model(source.model, hub_options(source, HubOptions::Files::tokenizer));
+  const bool local = model == source.model;
+  const bool stored = local ? holds_weights(model) : holds_all_weights(model);
+  if (local && !stored && tokenizer.empty() && !exists(model / "tokenizer.json")) return {.model = model};
+  return checked(source, model, tokenizer, stored && !source.random_weights);
+}
+
+CheckpointOptions checkpoint_options(const ModelSource& source, const ModelFolders& folders) {
+  return {.hf_overrides = source.hf_overrides, .weights = folders.has_weights};
 }
 
 }  // namespace quire

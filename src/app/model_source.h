@@ -22,11 +22,16 @@ struct ModelSource {
 struct ModelFolders {
   std::filesystem::path model;
   std::filesystem::path tokenizer;
+  bool has_weights = false;  // and they are to be used
 };
 
 // Downloads what the cache lacks. A model that Quire cannot run is refused before its weights are fetched.
 ModelFolders locate(const ModelSource& source);
 
-CheckpointOptions checkpoint_options(const ModelSource& source);
+// The same, but no weight file is fetched or has to be there. A folder with neither weights nor a tokenizer passes too,
+// with `tokenizer` empty.
+ModelFolders locate_without_weights(const ModelSource& source);
+
+CheckpointOptions checkpoint_options(const ModelSource& source, const ModelFolders& folders);
 
 }  // namespace quire

@@ -36,7 +36,7 @@ std::string read_text(const std::filesystem::path& path) {
 // A run with its files opened and checked, and nothing loaded yet.
 struct OpenRun {
   OpenRun(const PerplexityRun& wanted, const std::string& text, std::optional<int64_t> max_tokens)
-      : run(wanted), folders(locate(run.source)), checkpoint(folders.model, checkpoint_options(run.source)) {
+      : run(wanted), folders(locate(run.source)), checkpoint(folders.model, checkpoint_options(run.source, folders)) {
     tokens = Tokenizer(folders.tokenizer).encode(text, /*add_special_tokens=*/false);
     if (max_tokens && *max_tokens < std::ssize(tokens)) tokens.resize(*max_tokens);
     if (const auto highest = std::ranges::max_element(tokens); highest != tokens.end() && *highest >= vocab_size()) {

@@ -42,12 +42,15 @@ FrontendConfig frontend_config(const ServeOptions& options, const std::filesyste
 void with_frontend(const ServeOptions& options, FunctionRef<void(Frontend&)> use) {
   // All that can refuse within milliseconds comes before the weights.
   check_frontend_config(options.frontend);
-  const ModelFolders folders = locate(options.source);
-  std::optional<Checkpoint> checkpoint(std::in_place, folders.model, checkpoint_options(options.source));
+  with_frontend(options, locate(options.source), use);
+}
+
+void with_frontend(const ServeOptions& options, const ModelFolders& folders, FunctionRef<void(Frontend&)> use) {
+  std::optional<Checkpoint> checkpoint(std::in_place, folders.model, checkpoint_options(options.source, folders));
   const FrontendConfig config = frontend_config(options, folders.model);
   const ChatTemplate chat_template = ChatTemplate::load(folders.tokenizer, options.chat_template);
 
-  log::info("Quire {} is loading {}", version(), options.source.model);
+  if (!options.model.dry) log::info("Quire {} is loading {}", version(), options.source.model);
   auto pending_tokenizer = std::async(std::launch::async, [&] { return Tokenizer(folders.tokenizer); });
   const std::unique_ptr<Executor> executor = load_executor(*checkpoint, options.model);
   checkpoint.reset();

@@ -24,6 +24,9 @@ struct ServeOptions {
 // Loads the model, and keeps it for as long as `use` runs.
 void with_frontend(const ServeOptions& options, FunctionRef<void(Frontend&)> use);
 
+// The same, with files that have been found already.
+void with_frontend(const ServeOptions& options, const ModelFolders& folders, FunctionRef<void(Frontend&)> use);
+
 // Serves until SIGINT or SIGTERM. Throws Error if it cannot start, or if the engine dies.
 void serve(const ServeOptions& options);
 
