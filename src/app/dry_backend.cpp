@@ -55,7 +55,9 @@ class DryBackend final : public Backend {
   void fill(void* /*device*/, uint8_t /*value*/, int64_t /*bytes*/) override {}
 
   std::unique_ptr<Fence> make_fence() override { return std::make_unique<PassedFence>(); }
-  Graph capture(std::function<void()> /*enqueue*/) override { return [] {}; }
+  Graph capture(std::function<void()> /*enqueue*/) override {
+    return [] {};
+  }
   int count_launches(const std::function<void()>& /*enqueue*/) override { return 0; }
 
   Choice select(const LayerDesc& layer) const override { return real_->select(layer); }

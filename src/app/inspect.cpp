@@ -21,7 +21,8 @@ void inspect(const InspectOptions& options) {
   const log::Capture capture(log::Level::info);
   std::vector<std::string> lines;
   if (folders.tokenizer.empty()) {
-    const auto executor = load_executor(Checkpoint(folders.model, checkpoint_options(serve.source, folders)), serve.model);
+    const auto executor =
+        load_executor(Checkpoint(folders.model, checkpoint_options(serve.source, folders)), serve.model);
     lines = capture.lines();
   } else {
     with_frontend(serve, folders, [&](Frontend& /*frontend*/) { lines = capture.lines(); });
@@ -29,10 +30,12 @@ void inspect(const InspectOptions& options) {
 
   for (const std::string& line : lines) fmt::print("{}\n", line);
   if (!folders.has_weights && !serve.source.random_weights) {
-    fmt::print("Note: there are no weight files here, so this follows from config.json: no tensor or scale was checked\n");
+    fmt::print(
+        "Note: there are no weight files here, so this follows from config.json: no tensor or scale was checked\n");
   }
   if (folders.tokenizer.empty()) {
-    fmt::print("Note: there is no tokenizer.json here, so the tokenizer, the template and the parsers were not checked\n");
+    fmt::print(
+        "Note: there is no tokenizer.json here, so the tokenizer, the template and the parsers were not checked\n");
   }
 }
 

@@ -72,7 +72,8 @@ void read_attention_config(const FlagParser& parser, Text value, ModelOptions& m
 
   bool wide_queries = false;
   config.take_switch("disable_flashinfer_q_quantization", wide_queries);
-  if (wide_queries && model.fp8_queries == true) fail("disable_flashinfer_q_quantization contradicts --query-dtype fp8");
+  if (wide_queries && model.fp8_queries == true)
+    fail("disable_flashinfer_q_quantization contradicts --query-dtype fp8");
   if (wide_queries) model.fp8_queries = false;
 
   Words rest;

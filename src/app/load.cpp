@@ -48,7 +48,7 @@ Precision choose_precision(const Checkpoint& checkpoint, const ModelOptions& opt
           .fusion = {.attention = options.fuse_attn_quant,
                      .norm = options.fuse_norm_quant,
                      .activation = options.fuse_act_quant},
- .dry = options.dry};
+          .dry = options.dry};
 }
 
 int longest_context(const ModelConfig& config, const ModelOptions& options) {
@@ -99,8 +99,8 @@ RunnerConfig choose_limits(const Backend& backend, int model_len, const ModelOpt
           .graphs = !options.enforce_eager};
 }
 
-// Builds the model without its weights, so that a layer which cannot run, or weights that cannot fit, are refused before
-// the first byte is read, and in the same words for `inspect`.
+// Builds the model without its weights, so that a layer which cannot run, or weights that cannot fit, are refused
+// before the first byte is read, and in the same words for `inspect`.
 void rehearse(const Backend& backend, const Checkpoint& checkpoint, Precision precision) {
   const log::Capture unheard(log::Level::warning);
   precision.dry = true;
@@ -129,8 +129,8 @@ std::unique_ptr<Executor> load_executor(const Checkpoint& checkpoint, const Mode
   return load_runner(checkpoint, options, std::nullopt);
 }
 
-std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOptions& options,
-                                    std::optional<int> depth) {
+std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOptions& options, std::optional<int> depth,
+                                    std::unique_ptr<Backend> owned_backend) {
   const Precision precision = choose_precision(checkpoint, options);
   const int model_len = choose_model_len(checkpoint.config(), options);
   if (options.max_logprobs < -1) fail("--max-logprobs must be 0 or more, or -1 for all, not {}", options.max_logprobs);
@@ -140,7 +140,7 @@ std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOpt
   }
 
   Stopwatch watch;
-  std::unique_ptr<Backend> owned_backend = open_backend(options.device, options.kernel_tier);
+  if (!owned_backend) owned_backend = open_backend(options.device, options.kernel_tier);
   if (options.dry) owned_backend = make_dry_backend(std::move(owned_backend));
   Backend& backend = *owned_backend;
   RunnerConfig config = choose_limits(backend, model_len, options);
@@ -157,15 +157,16 @@ std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOpt
 
   auto runner = std::make_unique<Runner>(std::move(owned_backend), std::move(model), config);
   const double warm_up = watch.lap();
-  const CacheSize cache = size_cache({.gpu = backend.info().gpu,
-                                      .use = backend.memory(),
-                                      .weights = weights,
-                                      .graphs = runner->graph_bytes(),
-                                      .block_bytes = runner->block_bytes(),
-                                      .block_tokens = runner->capacity().groups.front().block_tokens,
-                                      .model_len = model_len,
- .model_limit = std::max(model_len, longest_context(checkpoint.config(), options))},
-                                     options);
+  const CacheSize cache =
+      size_cache({.gpu = backend.info().gpu,
+                  .use = backend.memory(),
+                  .weights = weights,
+                  .graphs = runner->graph_bytes(),
+                  .block_bytes = runner->block_bytes(),
+                  .block_tokens = runner->capacity().groups.front().block_tokens,
+                  .model_len = model_len,
+                  .model_limit = std::max(model_len, longest_context(checkpoint.config(), options))},
+                 options);
   runner->start(cache.blocks, cache.model_len);
   log::info("A step takes {} sequences and {} tokens", config.rows, config.step_tokens);
   if (!options.dry) {

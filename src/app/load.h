@@ -15,8 +15,9 @@ class Runner;
 // The executor owns all that it needs: `checkpoint` may go once this returns.
 std::unique_ptr<Executor> load_executor(const Checkpoint& checkpoint, const ModelOptions& options);
 
-// The same. `depth`, if given, is the number of steps in flight, whatever suits the device.
-std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOptions& options,
-                                    std::optional<int> depth);
+// The same. `depth`, if given, is the number of steps in flight, whatever suits the device. A back end that
+// is given stands in for the one that the options name.
+std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOptions& options, std::optional<int> depth,
+                                    std::unique_ptr<Backend> owned_backend = nullptr);
 
 }  // namespace quire

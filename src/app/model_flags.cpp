@@ -45,11 +45,16 @@ void add_numerics(FlagParser& parser, ModelOptions& model) {
   group.add("--quantization -q", "NAME", "fp8 quantizes a 16-bit checkpoint at load (none: as stored)",
             [&model](Text value) {
               model.quantization = parse_choice<std::string_view>(value.empty() ? "none" : value,
-                  {{"none", ""}, {"fp8", "fp8"}, {"compressed-tensors", "compressed-tensors"}, {"modelopt", "modelopt"}, {"quark", "quark"}});
+                                                                  {{"none", ""},
+                                                                   {"fp8", "fp8"},
+                                                                   {"compressed-tensors", "compressed-tensors"},
+                                                                   {"modelopt", "modelopt"},
+                                                                   {"quark", "quark"}});
             });
   group.add("--kv-cache-dtype", "TYPE", "auto, fp8, fp8_e5m2, bfloat16 or float16 (auto)", [&model](Text value) {
     model.kv_cache_dtype = parse_choice<Type>(
-        value, {{"auto", {}}, {"fp8", e4m3}, {"fp8_e4m3", e4m3}, {"fp8_e5m2", e5m2}, {"bfloat16", bf16}, {"float16", f16}});
+        value,
+        {{"auto", {}}, {"fp8", e4m3}, {"fp8_e4m3", e4m3}, {"fp8_e5m2", e5m2}, {"bfloat16", bf16}, {"float16", f16}});
   });
 }
 
@@ -58,7 +63,8 @@ void add_capacity(FlagParser& parser, ModelOptions& model) {
   memory.add("--max-model-len", "SIZE", "Prompt plus output; auto is the most that fits", [&model](Text value) {
     model.max_model_len = value == "auto" || value == "-1" ? ModelOptions::kLongestThatFits : parse_size(value);
   });
-  memory.toggle("--disable-sliding-window", "Keep the context within the model's sliding window (off)", model.disable_sliding_window);
+  memory.toggle("--disable-sliding-window", "Keep the context within the model's sliding window (off)",
+                model.disable_sliding_window);
   memory.add("--gpu-memory-utilization --device-memory-utilization", "SHARE",
              "The share of the GPU's memory to use, up to 1",
              [&model](Text value) { model.gpu_memory_utilization = parse_share(value); });

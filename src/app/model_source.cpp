@@ -30,7 +30,8 @@ ModelFolders checked(const ModelSource& source, const fs::path& model, const fs:
   const Checkpoint without_weights(model, {.hf_overrides = source.hf_overrides, .weights = false});
   ModelFolders folders{.model = model, .tokenizer = tokenizer.empty() ? model : tokenizer, .has_weights = has_weights};
   if (!exists(folders.tokenizer / "tokenizer.json")) {
-    fail("{} has no tokenizer.json; --tokenizer can name a folder or a Hub id that has one", folders.tokenizer.string());
+    fail("{} has no tokenizer.json; --tokenizer can name a folder or a Hub id that has one",
+         folders.tokenizer.string());
   }
   return folders;
 }

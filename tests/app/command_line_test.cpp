@@ -287,7 +287,9 @@ TEST(CommandLine, TheLastRepeatWins) {
 }
 
 TEST(CommandLine, BadValuesAreRefusedByName) {
-  for (const std::string flag : {"--kv-cache-dtype nvfp4", "--kernel-tier sm100", "--query-dtype int8",
+  for (const std::string flag : {"--kv-cache-dtype nvfp4",
+                                 "--kernel-tier sm100",
+                                 "--query-dtype int8",
                                  "--quantization awq",
                                  "--dtype int8",
                                  "--device tpu",
@@ -382,6 +384,76 @@ TEST(CommandLine, Environment) {
   expect_refusal("serve m", "VLLM_ENABLE_RESPONSES_API_STORE: '1' is not", {{"VLLM_ENABLE_RESPONSES_API_STORE", "1"}});
   expect_refusal("perplexity m text", "VLLM_BATCH_INVARIANT", {{"VLLM_BATCH_INVARIANT", "1"}});
   expect_refusal("serve m", "VLLM_LOGGING_LEVEL: 'loud'", {{"VLLM_LOGGING_LEVEL", "LOUD"}});
+}
+
+TEST(CommandLine, TheFileBeatsTheEnvironmentAndAFlagBeatsBoth) {
+  const auto chosen = [](const std::string& flags, const Environment& environment) {
+    const ModelOptions model = parse_serve(flags, environment).model;
+    return fmt::format("{} {}", model.kernel_tier ? format_as(*model.kernel_tier) : "auto",
+                       model.block_size.value_or(0));
+  };
+  const Environment environment{{"QUIRE_KERNEL_TIER", "sm80"}, {"QUIRE_BLOCK_SIZE", "16"}};
+  const ConfigFile file("kernel-tier: sm90\nblock_size: 32");
+  EXPECT_EQ(chosen("", {{"QUIRE_KERNEL_TIER", ""}}), "auto 0");
+  EXPECT_EQ(chosen("", environment), "sm80 16");
+  EXPECT_EQ(chosen(file.flag, environment), "sm90 32");
+  EXPECT_EQ(chosen("--kernel-tier cpu --block-size 128" + file.flag, environment), "cpu 128");
+  EXPECT_EQ(chosen("--kernel-tier auto --block-size None" + file.flag, environment), "auto 0");
+  EXPECT_EQ(chosen("--block-size 64", {{"QUIRE_BLOCK_SIZE", "x"}}), "auto 64");
+  EXPECT_EQ(parse_perplexity("--compare ''", environment).second.value().model.block_size, 16);
+  expect_refusal("serve m", "QUIRE_BLOCK_SIZE: --block-size: 'x'", {{"QUIRE_BLOCK_SIZE", "x"}});
+  expect_refusal("serve m --device cpu", "QUIRE_KERNEL_TIER: --kernel-tier: kernel tier sm80 runs on a GPU",
+                 environment);
+}
+
+TEST(CommandLine, Fp8Formats) {
+  EXPECT_EQ(parse_serve("--kv-cache-dtype fp8_e5m2").model.kv_cache_dtype, DType::e5m2);
+  for (const std::string name : {"fp8", "compressed-tensors", "modelopt", "quark"}) {
+    EXPECT_EQ(parse_serve("-q " + name).model.quantization, name);
+  }
+  EXPECT_EQ(parse_serve("--query-dtype fp8").model.fp8_queries, true);
+  EXPECT_EQ(parse_serve("--query-dtype model").model.fp8_queries, false);
+  EXPECT_EQ(parse_serve("--query-dtype auto -ac.backend FLASHINFER").model.fp8_queries, std::nullopt);
+  EXPECT_EQ(parse_serve("-ac.disable_flashinfer_q_quantization true").model.fp8_queries, false);
+  expect_refusal("serve -ac.disable_flashinfer_q_quantization true --query-dtype fp8", "contradicts --query-dtype");
+  for (const char* flags : {"--attention-backend FLASHINFER", "-ac.backend FLASH_ATTN"}) {
+    EXPECT_TRUE(outcome(flags).ends_with("--kernel-tier chooses")) << flags;
+  }
+}
+
+TEST(CommandLine, EachSpellingOfAFusionTurnsItOff) {
+  const auto off = [](const std::string& flags) {
+    const ModelOptions model = parse_serve(flags).model;
+    return fmt::format("{}{}{}", model.fuse_attn_quant ? "" : "attn ", model.fuse_norm_quant ? "" : "norm ",
+                       model.fuse_act_quant ? "" : "act ");
+  };
+  const std::pair<std::string, std::string> keys[] = {{"fuse_attn_quant", "attn "},
+                                                      {"fuse_norm_quant", "norm "},
+                                                      {"fuse_act_quant", "act "},
+                                                      {"enable_attn_fusion", "attn "},
+                                                      {"enable_fusion", "norm act "}};
+  for (const auto& [key, expected] : keys) {
+    const std::string json = R"('{"pass_config":{")" + key + R"(":false}}')";
+    for (const std::string& flags :
+         {"--compilation-config " + json, "-cc=" + json, "-O " + json, "-O" + json, "-O=" + json,
+          "--compilation_config \"{'pass_config': {'" + key + "': False}}\"", "-cc.pass_config." + key + "=false",
+          "-O.pass_config." + key + " False", "--compilation-config.pass_config '{\"" + key + "\": 0}'"}) {
+      EXPECT_EQ(off(flags), expected) << flags;
+      EXPECT_EQ(outcome(flags), "") << flags;
+    }
+    for (const std::string& yaml :
+         {"compilation-config:\n  pass_config:\n    " + key + ": no", "compilation-config: " + json,
+          "compilation_config.pass_config." + key + ": false"}) {
+      EXPECT_EQ(off(ConfigFile(yaml).flag), expected) << yaml;
+    }
+    EXPECT_EQ(off("-cc.pass_config." + key + "=true") + off("-cc.pass_config." + key + "=None"), "");
+  }
+  EXPECT_EQ(off("") + off("-O0") + off("-cc 3"), "");
+  EXPECT_EQ(off("-cc.pass_config.fuse_act_quant=true -cc.pass_config.enable_fusion=false"), "norm ");
+  EXPECT_TRUE(outcome("-cc.mode 3 -cc.pass_config.fuse_atn_quant false")
+                  .starts_with("mode, pass_config.fuse_atn_quant in --compilation-config has no effect"));
+  expect_refusal("serve -cc.pass_config.fuse_attn_quant maybe", "--compilation-config: fuse_attn_quant: 'maybe'");
+  expect_refusal("serve -cc.pass_config 1", "--compilation-config: pass_config: this is not a JSON object");
 }
 
 TEST(CommandLine, CompareAppendsItsFlags) {

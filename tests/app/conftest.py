@@ -9,6 +9,7 @@ from support.build import program
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 HIDDEN, INNER, LAYERS, VOCAB = 128, 256, 2, 272
+SETTINGS = ("VLLM_", "QUIRE_KERNEL_TIER", "QUIRE_BLOCK_SIZE")
 
 
 @pytest.fixture(scope="session")
@@ -60,11 +61,11 @@ def app_model(tmp_path_factory):
 
 
 class Quire:
-    """Runs the program offline, and without the caller's vLLM settings, key or proxy."""
+    """Runs the program offline, and without the caller's settings, key or proxy."""
 
     def __init__(self):
         self.path = program("quire")
-        self.environment = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
+        self.environment = {name: value for name, value in os.environ.items() if not name.startswith(SETTINGS)}
         self.environment |= {"HF_HUB_OFFLINE": "1", "OPENAI_API_KEY": "", "NO_PROXY": "*", "no_proxy": "*"}
 
     def run(self, *words, stdin="", **variables):

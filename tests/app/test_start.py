@@ -50,7 +50,7 @@ def test_version_and_help(quire):
     assert re.fullmatch(r"quire \d+\.\d+\.\d+\n", quire.output("--version"))
     assert "perplexity" in quire.output("--help")
     assert re.search(r"Memory:\n +--max-model-len", quire.output("serve", "--help"))
-    for command in ("serve", "chat", "complete", "run-batch", "perplexity"):
+    for command in ("serve", "inspect", "chat", "complete", "run-batch", "perplexity"):
         assert max(map(len, quire.output(command, "--help=all").splitlines())) <= 120
     found = quire.output("serve", "--help=lora")
     assert "--enable-lora" in found and "--port" not in found
@@ -65,7 +65,7 @@ OLDER_LAUNCH = """--served-model-name a b --attention-backend ROCM_AITER_UNIFIED
     --compilation-config="{'level':3,'pass_config':{'enable_attn_fusion':True}}" """
 
 
-@pytest.mark.parametrize(("launch", "notices"), [(LAUNCH, 4), (OLDER_LAUNCH, 2)], ids=["current", "older"])
+@pytest.mark.parametrize(("launch", "notices"), [(LAUNCH, 3), (OLDER_LAUNCH, 2)], ids=["current", "older"])
 def test_launch_commands_for_vllm_start(quire, app_model, launch, notices):
     own = ["--device", "cpu", "--hf-overrides.max_position_embeddings", "8K"]
     with Server(quire.path, "serve", "--model", app_model, *shlex.split(launch), *own) as server:
