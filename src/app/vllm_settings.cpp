@@ -119,9 +119,10 @@ constexpr Settings kFlags[] = {
      "--ec-transfer-config{} --ec-events-config{} --ec-manager-config{} --weight-transfer-config{} "
      "--enable-sleep-mode! --checkpoint-prepare-on-startup!"},
     {refuse, "Quire does not have this change to the numerics",
-     "--quantization-config{} --kv-cache-dtype-skip-layers... "
+     "--quantization-config{} "
      "--use-fp64-gumbel! --masked-token-ids... --watermark-config{} --diffusion-config,-dc{} --additional-config{}"},
     {refuse, "Quire never takes a cache's scales from the first request", "--calculate-kv-scales!"},
+    {refuse, "Quire itself picks the layers whose cache stays in 16 bits", "--kv-cache-dtype-skip-layers..."},
     {refuse, kTextOnly,
      "--runner=auto|generate --task=auto|generate --convert=auto|none --pooler-config{} --override-pooler-config{} "
      "--limit-mm-per-prompt{} --enable-prompt-embeds! --enable-mm-embeds! --mm-encoder-only! "

@@ -319,7 +319,7 @@ TEST(CommandLine, WhatWouldChangeResultsIsRefused) {
   for (const std::string flag :
        {"--enable-lora", "--lora-modules a=b c=d", "--speculative-config '{\"method\": \"ngram\"}'",
         "--tokenizer-mode mistral", "--cpu-offload-gb 4", "--masked-token-ids 1", "--calculate-kv-scales",
-        "--hf-config-path x", "--task embed", "--attention-config '{\"use_non_causal\": true}'",
+        "--kv-cache-dtype-skip-layers 0 1", "--hf-config-path x", "--task embed", "--attention-config '{\"use_non_causal\": true}'",
         "--limit-mm-per-prompt '{\"image\": 1}'"}) {
     expect_refusal("serve m " + flag, split_words(flag)[0] + ": ");
     expect_refusal("serve m " + flag, "is not supported");
