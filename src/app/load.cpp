@@ -163,7 +163,7 @@ std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOpt
                   .weights = weights,
                   .graphs = runner->graph_bytes(),
                   .block_bytes = runner->block_bytes(),
-                  .block_tokens = runner->capacity().groups.front().block_tokens,
+                  .block_tokens = runner->block_tokens(),
                   .model_len = model_len,
                   .model_limit = std::max(model_len, longest_context(checkpoint.config(), options))},
                  options);
