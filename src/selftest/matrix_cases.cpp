@@ -26,11 +26,19 @@ bool advance(Point& point, int first, int end) {
   return false;
 }
 
+enum class Size : uint8_t { cpu, sanitizer, gpu };
+
 // A prefill chunk that crosses tiles of 128 keys, decodes of one and several tokens, and one that a GPU splits.
-Problem mixed_batch(const Point& point, bool large) {
+std::vector<Shape> batch_of(Size size) {
+  if (size == Size::gpu) return {{40, 1}, {171, 139}, {127, 2}, {1300, 1}, {253, 8}, {29, 5}};
+  if (size == Size::sanitizer) return {{20, 1}, {119, 18}, {900, 1}, {30, 3}};
+  return {{20, 1}, {124, 6}, {90, 2}};
+}
+
+Problem mixed_batch(const Point& point, Size size) {
   const int model = point[kQuery] == kFp8Query ? (point[kHeads] / 3 + point[kWindow]) % 2 : point[kQuery];
   const DType dtype = model == 0 ? DType::f16 : DType::bf16;
-  const int window = large && (point[kHeads] + point[kCache]) % 2 == 0 ? 200 : 75;
+  const int window = size == Size::gpu && (point[kHeads] + point[kCache]) % 2 == 0 ? 200 : 75;
   return {.layer = {.heads = kHeadCounts[point[kHeads]].first,
                     .kv_heads = kHeadCounts[point[kHeads]].second,
                     .head_size = kHeadSizes[point[kHeadSize]],
@@ -40,8 +48,7 @@ Problem mixed_batch(const Point& point, bool large) {
                     .fp8_queries = point[kQuery] == kFp8Query},
           .soft_cap = point[kSoftCap] == 1 ? 2.5F : 0,
           .sinks = point[kSinks] == 1,
-          .shapes = large ? std::vector<Shape>{{40, 1}, {171, 139}, {127, 2}, {1300, 1}, {253, 8}, {29, 5}}
-                          : std::vector<Shape>{{20, 1}, {119, 18}, {530, 1}, {30, 3}}};
+          .shapes = batch_of(size)};
 }
 
 // The pairs of values that the cases so far have had.
@@ -80,12 +87,15 @@ std::vector<Trial> full_product(bool gpu) {
     const int turn = point[kQuery] + point[kCache] + point[kHeadSize] + point[kHeads] + point[kWindow];
     point[kSoftCap] = turn % 2;
     point[kSinks] = turn / 2 % 2;
-    trials.push_back({"mixed batch", mixed_batch(point, gpu), {kBlockSizes.begin(), kBlockSizes.end()}, variants});
+    trials.push_back({"mixed batch",
+                      mixed_batch(point, gpu ? Size::gpu : Size::cpu),
+                      {kBlockSizes.begin(), kBlockSizes.end()},
+                      variants});
   } while (advance(point, kQuery, kSoftCap));
   return trials;
 }
 
-std::vector<Trial> pairwise_cover() {
+std::vector<Trial> pairwise_cover(bool gpu) {
   std::vector<Trial> trials;
   Pairs pairs;
   Random random;
@@ -105,7 +115,7 @@ std::vector<Trial> pairwise_cover() {
       grew = true;
       pairs.add(best);
       trials.push_back({"mixed batch",
-                        mixed_batch(best, false),
+                        mixed_batch(best, gpu ? Size::sanitizer : Size::cpu),
                         {kBlockSizes[best[kBlock]]},
                         {{kOutputFormats[best[kOutput]], best[kGraph] == 1}}});
     } while (advance(point, kQuery, kHeads));
@@ -120,7 +130,7 @@ std::vector<Trial> long_trials(bool gpu) {
   int turn = 0;
   do {
     const auto add = [&](const char* name, int heads, int kv_heads, Problem problem, int64_t unused_bytes = 0) {
-      problem.layer = mixed_batch(point, false).layer;
+      problem.layer = mixed_batch(point, Size::gpu).layer;
       problem.layer.heads = heads;
       problem.layer.kv_heads = kv_heads;
       problem.layer.head_size = 128;

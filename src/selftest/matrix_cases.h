@@ -28,7 +28,7 @@ std::vector<Trial> full_product(bool gpu);
 
 // Small single cases with every pair of values of those, soft cap and sinks, and every triple of query type, cache type
 // and head size. Since sm80 refuses FP8 queries, no pair of other values rests on a case that has them.
-std::vector<Trial> pairwise_cover();
+std::vector<Trial> pairwise_cover(bool gpu);
 
 // For each query and cache type: a long prompt in chunks, pages past 2^32 bytes, and a context of 128k.
 std::vector<Trial> long_trials(bool gpu);

@@ -104,7 +104,7 @@ bool run_matrix(const std::vector<Backend*>& backends, bool full, const std::opt
   const bool gpu = backends[0]->info().gpu;
   test::AttentionMatrix matrix(backends);
   try {
-    matrix.run(full ? test::full_product(gpu) : test::pairwise_cover(), !full);
+    matrix.run(full ? test::full_product(gpu) : test::pairwise_cover(gpu), !full);
     if (full) {
       say(fmt::format("the product took {:.0f} s; the long cases follow", seconds_since(start)));
       matrix.run(test::long_trials(gpu), false);

@@ -57,7 +57,7 @@ TEST(Matrix, TheProductHasEachCombinationOnce) {
 }
 
 TEST(Matrix, TheCoverHasEveryPairWithAndWithoutFp8Queries) {
-  std::vector<Values> cases = values_of(pairwise_cover());
+  std::vector<Values> cases = values_of(pairwise_cover(true));
   EXPECT_LE(cases.size(), 60);
   expect_all_pairs(cases, kCounts);
   std::erase_if(cases, [](const Values& values) { return values[0] == static_cast<int>(DType::e4m3); });
