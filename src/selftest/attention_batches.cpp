@@ -11,15 +11,18 @@ std::vector<AttentionDesc> layers(const Backend& backend, DType dtype) {
     return {
         {2, 1, 64, dtype, dtype, 16}, {2, 1, 64, dtype, DType::e4m3, 32, 0, true}, {1, 1, 80, dtype, DType::e5m2, 16}};
   }
-  std::vector<AttentionDesc> result = {
-      {6, 2, 64, dtype, dtype, 16},         {8, 2, 128, dtype, DType::e4m3, 32},
-      {4, 1, 128, dtype, dtype, 128},       {3, 1, 80, dtype, DType::e5m2, 64},
-      {2, 1, 256, dtype, DType::e4m3, 16},  {4, 1, 128, dtype, DType::e4m3, 16, 0, true},
-      {5, 1, 96, dtype, dtype, 32, 0, true}};
-  if (may_refuse(backend, result.back())) {
-    result.erase(result.end() - 2);
-    result.back().fp8_queries = false;
+  // The two types share their kernels' code, so each takes half.
+  std::vector<AttentionDesc> result = {{6, 2, 64, dtype, dtype, 16},
+                                       {8, 2, 128, dtype, DType::e4m3, 32},
+                                       {2, 1, 256, dtype, DType::e5m2, 64},
+                                       {4, 1, 128, dtype, DType::e4m3, 16, 0, true}};
+  if (dtype == DType::f16) {
+    result = {{4, 1, 128, dtype, dtype, 128},
+              {3, 1, 80, dtype, DType::e4m3, 16, 0, true},
+              {5, 1, 96, dtype, dtype, 32, 0, true},
+              {3, 1, 64, dtype, DType::e5m2, 64}};
   }
+  for (AttentionDesc& desc : result) desc.fp8_queries &= !may_refuse(backend, desc);
   return result;
 }
 

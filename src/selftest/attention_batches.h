@@ -11,7 +11,8 @@ namespace quire::test {
 // With a 16-bit or an E4M3 cache.
 AttentionDesc layer(DType dtype, bool fp8, int heads, int kv_heads, int head_size, int block_tokens);
 
-// A few layers that between them have each cache type and FP8 queries and, on a GPU, each head size and block size.
+// A few layers that between them have each cache type and FP8 queries and, on a GPU, each head size and block size
+// in one model type or the other.
 std::vector<AttentionDesc> layers(const Backend& backend, DType dtype);
 
 // Each head size with each cache and query type on a GPU, which has a kernel for each; on the CPU, with one.

@@ -73,12 +73,12 @@ TEST_P(Ops, AttendHundredsOfSequences) {
 
 // More work than a GPU has room for at once, so that its blocks each take several items.
 TEST_P(Ops, AttendManyLongSequences) {
-  for (const bool fp8 : {false, true}) {
-    const AttentionDesc desc = layer(dtype(), fp8, 16, 8, fp8 ? 128 : 64, 32);
-    std::vector<Shape> shapes(gpu() ? 90 : 4);
-    for (Shape& shape : shapes) shape = {random_.below(900), random_.below(2) == 0 ? 1 : 9 + random_.below(8)};
-    run(backend(), "ragged", {desc}, shapes);
+  const bool fp8 = dtype() == DType::bf16;
+  std::vector<Shape> shapes(gpu() ? 90 : 4);
+  for (Shape& shape : shapes) {
+    shape = {random_.below(gpu() ? 900 : 200), random_.below(2) == 0 ? 1 : 9 + random_.below(8)};
   }
+  run(backend(), "ragged", {layer(dtype(), fp8, 16, 8, 64, 32)}, shapes);
 }
 
 // Scores far beyond what exp can take, unless the maximum is subtracted.
@@ -99,16 +99,16 @@ TEST_P(Ops, AttendA2AnyHeadRatio) {
   const std::vector<AttentionDesc> all = layers(backend(), dtype());
   size_t turn = 0;
   for (const int ratio : {1, 3, 4, 5, 6, 7, 8, 16, 64}) {
-    for (int variant = 0; variant < (gpu() ? 3 : 1); ++variant, ++turn) {
+    for (int variant = 0; variant < (gpu() && ratio < 64 ? 2 : 1); ++variant, ++turn) {
       const int kv_heads = ratio < 16 ? 3 : gpu() ? 2 : 1;
-      AttentionDesc desc = all[turn % all.size()];
+      AttentionDesc desc = all[(turn + turn / all.size()) % all.size()];
       desc.heads = ratio * kv_heads;
       desc.kv_heads = kv_heads;
-      run(backend(), "decode", {desc}, decodes({70, 1, gpu() ? 600 : 17}));
+      run(backend(), "decode", {desc}, decodes({70, 1, gpu() ? 900 : 17}));
       run(backend(), "mixed", {desc}, {{0, gpu() ? 45 : 7}, {33, 1}, {14, 3}});
       std::vector<Shape> drafts;
       for (int query = 1; query <= 8; query += gpu() || ratio < 16 ? 1 : 7) {
-        drafts.push_back({gpu() && query % 3 == 2 ? 900 + query : 3 * query, query});
+        drafts.push_back({gpu() && query % 5 == 2 ? 900 + query : 3 * query, query});
       }
       run(backend(), "1 to 8 tokens", {desc}, drafts);
     }

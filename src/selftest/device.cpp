@@ -170,10 +170,13 @@ void Device::write(const Tensor& tensor, const Matrix& values) const {
 }
 
 Matrix Device::read(const Tensor& tensor) const {
-  std::vector<float> floats(tensor.count());
-  to_floats(read(tensor.as<std::byte>(), tensor.bytes()).data(), tensor.dtype, floats);
+  const std::vector<std::byte> bytes = read(tensor.as<std::byte>(), tensor.bytes());
   Matrix result(tensor.rows, tensor.cols);
-  std::ranges::copy(floats, result.values.begin());
+  in_parallel(tensor.rows, [&](int64_t row) {
+    std::vector<float> floats(tensor.cols);
+    to_floats(bytes.data() + row * tensor.row_bytes(), tensor.dtype, floats);
+    std::ranges::copy(floats, result[row].begin());
+  });
   return result;
 }
 

@@ -51,6 +51,8 @@ PagedModel::PagedModel(Backend& backend, const PagedOptions& options, const std:
   std::iter_swap(order.begin(), std::ranges::find(order, 0));
   auto next = order.begin();
   for (size_t row = 0; row < capacities.size(); ++row) {
+    sequences_[row].keys.values.reserve(capacities[row] * kv_width_);
+    sequences_[row].values.values.reserve(capacities[row] * kv_width_);
     for (int at = 0; at < capacities[row]; at += layer_.block_tokens) {
       sequences_[row].blocks.push_back(options.first_block + *next++);
     }
@@ -85,10 +87,11 @@ Matrix PagedModel::extend(const Work& work) {
   const bool steer = options_.on_grid && fp8;
 
   Matrix inputs = random_.matrix(work.tokens, 2 * kv_width_, layer_.dtype, options_.norm ? 0.5 : 1);
-  Matrix keys(work.tokens, kv_width_);
-  Matrix values(work.tokens, kv_width_);
+  const int64_t first = sequence.keys.rows;
+  sequence.keys.resize(first + work.tokens, kv_width_);
+  sequence.values.resize(first + work.tokens, kv_width_);
   in_parallel(work.tokens, [&](int64_t token) {
-    const int position = sequence.length() + static_cast<int>(token);
+    const int position = sequence.skipped + static_cast<int>(first + token);
     for (int64_t start = 0; start < kv_width_; start += layer_.head_size) {
       const auto shift = [&](Row key, double sign) {
         for (size_t i = 0; i < key.size(); ++i) key[i] += sign * key_offsets_.values[start + i];
@@ -110,7 +113,7 @@ Matrix PagedModel::extend(const Work& work) {
         undo_rms_norm(input, k_norm_.values, divisor);
         round_all(input, layer_.dtype);
       }
-      const Row key = keys[token].subspan(start, layer_.head_size);
+      const Row key = sequence.keys[first + token].subspan(start, layer_.head_size);
       std::ranges::copy(input, key.begin());
       store_key(key);
     }
@@ -121,11 +124,10 @@ Matrix PagedModel::extend(const Work& work) {
       cache(input, options_.v_scale);
       round_all(input, layer_.dtype);
     }
-    std::ranges::copy(input, values[token].begin());
-    cache(values[token], options_.v_scale);
+    const Row values = sequence.values[first + token];
+    std::ranges::copy(input, values.begin());
+    cache(values, options_.v_scale);
   });
-  sequence.keys.append(keys);
-  sequence.values.append(values);
   return inputs;
 }
 
@@ -261,13 +263,16 @@ void PagedModel::expect_queries(const std::string& what, const Step& step) const
 
 void PagedModel::expect_results(const std::string& what, const Step& step) const {
   expect_queries(what, step);
+  const Matrix stored = device_.read(step.q);
+  const double q_scale = layer_.fp8_queries ? options_.q_scale : 1;
   Matrix want;
   std::string batch;
   for (const Work& item : loaded_) {
     const Sequence& sequence = sequences_[item.row];
     if (batch.size() < 100) batch += fmt::format(" {}+{}", sequence.length() - item.tokens, item.tokens);
-    Matrix queries = device_.read(step.q.slice(want.rows, item.tokens));
-    for (double& value : queries.values) value *= layer_.fp8_queries ? options_.q_scale : 1;
+    Matrix queries(item.tokens, q_width_);
+    const ConstRow own = ConstRow(stored.values).subspan(want.rows * q_width_, queries.values.size());
+    std::ranges::transform(own, queries.values.begin(), [&](double value) { return value * q_scale; });
     std::vector<Place> places(item.tokens);
     for (int token = 0; token < item.tokens; ++token) places[token].position = sequence.length() - item.tokens + token;
     want.append(attend(layer_, scoring_, queries, places, sequence.keys, sequence.values));

@@ -25,7 +25,7 @@ struct Matrix {
   Row operator[](int64_t row) { return Row(values).subspan(row * cols, cols); }
   ConstRow operator[](int64_t row) const { return ConstRow(values).subspan(row * cols, cols); }
   void append(const Matrix& more);
-  // Keeps its memory, and leaves the values unspecified.
+  // Keeps its memory and, if the width stays, its rows.
   void resize(int64_t row_count, int64_t col_count);
 
   int64_t rows = 0;
