@@ -1,6 +1,7 @@
 #include "cuda/attention/attention.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <numbers>
 
@@ -10,44 +11,60 @@
 namespace quire::cuda {
 namespace {
 
-constexpr int kDecodeBlocksPerProcessor = 3;  // what the largest variant's shared memory allows
+constexpr int kDefaultBlockTokens = 64;
 
 }  // namespace
 
 Plan::Plan(const AttentionDesc& layer, const Batch& batch, int processors, void* workspace)
     : group(layer.heads / layer.kv_heads),
-      max_workers(std::max(1, processors * kDecodeBlocksPerProcessor / layer.kv_heads)),
-      max_prefill(batch.max_query > 1 ? batch.tokens * group / kPrefillRows + std::min(batch.seqs, batch.tokens / 2)
-                                      : 0) {
+      kv_heads(layer.kv_heads),
+      window(layer.window > 0 ? std::min(layer.window, kNoWindow) : kNoWindow),
+      decode_rows(std::min(kDecodeRows, kDecodeTokens * group)),
+      max_workers(std::max(1, processors * decode_blocks(layer.head_size) / kv_heads)),
+      max_prefill(batch.max_query > kDecodeTokens
+                      ? batch.tokens * group / kPrefillRows + std::min(batch.seqs, batch.tokens / kDecodeTokens)
+                      : 0) {
   const auto place = [&]<class T>(T*& pointer, int64_t count) {
     pointer = workspace ? reinterpret_cast<T*>(static_cast<std::byte*>(workspace) + bytes) : nullptr;
     bytes += round_up(count * int64_t{sizeof(T)}, 256);
   };
   place(counts, 1);
-  const int64_t splits = int64_t{2} * max_workers * layer.kv_heads;
+  const int64_t splits = int64_t{2} * max_workers * kv_heads;
   place(arrivals, splits);
-  place(partials, splits * kDecodeRows);
-  place(decode, max_workers + batch.seqs * ceil_div(group, kDecodeRows));
+  place(partials, splits * decode_rows * (padded_size(layer.head_size) + 4) * int64_t{sizeof(float)});
+  place(decode, max_workers + batch.seqs * ceil_div(kDecodeTokens * group, kDecodeRows));
   place(prefill, max_prefill);
 }
 
-AttentionChoice Attention::select(const AttentionDesc& layer) const {
+AttentionChoice Attention::select(AttentionDesc layer) const {
   if (size_of(layer.dtype) != 2) fail("the GPU runs models in bfloat16 or float16, not in {}", layer.dtype);
-  if (layer.cache_dtype != layer.dtype && layer.cache_dtype != DType::e4m3) {
+  if (layer.cache_dtype != layer.dtype && !is_fp8(layer.cache_dtype)) {
     fail("the cache of a {0} model can be {0} or fp8, not {1}", layer.dtype, layer.cache_dtype);
   }
-  if (layer.head_size != 64 && layer.head_size != 128) {
-    fail("attention on the GPU takes a head size of 64 or 128, not {}", layer.head_size);
+  if (std::ranges::count(std::array{64, 80, 96, 128, 256}, layer.head_size) == 0) {
+    fail("attention on the GPU takes a head size of 64, 80, 96, 128 or 256, not {}", layer.head_size);
   }
-  if (layer.kv_heads <= 0 || layer.heads % layer.kv_heads != 0) {
+  if (layer.kv_heads <= 0 || layer.heads <= 0 || layer.heads % layer.kv_heads != 0) {
     fail("{} query heads cannot share {} KV heads evenly", layer.heads, layer.kv_heads);
   }
+  if (layer.window < 0) fail("a sliding window cannot be {} tokens long", layer.window);
+  if (layer.block_tokens == 0) layer.block_tokens = kDefaultBlockTokens;
   if (layer.block_tokens < 16 || layer.block_tokens > 128 || !std::has_single_bit(unsigned(layer.block_tokens))) {
     fail("attention on the GPU takes a block size of 16, 32, 64 or 128, not {}", layer.block_tokens);
   }
+  if (!is_compiled(padded_size(layer.head_size), layer.cache_dtype)) {
+    fail("this build has no attention for heads of {} with a {} cache: build it without QUIRE_ONE_VARIANT",
+         layer.head_size, layer.cache_dtype);
+  }
   return {.layer = layer,
           .page_bytes = Pages(layer, nullptr).page_bytes,
-          .kernel = fmt::format("paged attention, {} prefill and sm80 decode", sm90_ ? "sm90" : "sm80")};
+          .kernel = fmt::format("{} paged attention with {} products", sm90_ ? "sm90" : "sm80",
+                                multiplies_fp8(layer) ? "FP8" : "16-bit")};
+}
+
+// A head of 64 would be padded, and so gain nothing. One of 256 leaves no registers for a second set of sums.
+bool Attention::multiplies_fp8(const AttentionDesc& layer) const {
+  return sm90_ && layer.fp8_queries && is_fp8(layer.cache_dtype) && padded_size(layer.head_size) == 128;
 }
 
 int64_t Attention::workspace(const AttentionDesc& layer, int seqs, int tokens) const {
@@ -55,29 +72,39 @@ int64_t Attention::workspace(const AttentionDesc& layer, int seqs, int tokens) c
 }
 
 void Attention::plan(const PlanAttentionArgs& args) const {
-  launch_plan(Plan(args.layer, args.batch, processors_, args.workspace), args.batch, stream_);
+  launch_plan(Plan(args.layer, args.batch, processors_, args.workspace), args.batch, Pages(args.layer, nullptr),
+              stream_);
 }
 
 void Attention::attend(const AttendArgs& args) const {
   const AttentionDesc& layer = args.layer;
-  const CacheLayer scales = layer.cache_dtype == DType::e4m3 ? args.cache : CacheLayer{};
+  const ActFormat format = args.out.format;
+  const CacheLayer scales = is_fp8(layer.cache_dtype) ? args.cache : CacheLayer{};
+  const float scale = args.scale * scales.k_scale * (layer.fp8_queries ? args.cache.q_scale : 1);
   const AttendParams params{
       .plan = Plan(layer, args.batch, processors_, args.workspace),
       .pages = Pages(layer, args.cache.pages),
       .block_tables = args.tables.blocks,
       .max_blocks = args.tables.max_blocks,
       .heads = layer.heads,
-      .kv_heads = layer.kv_heads,
       .head_size = layer.head_size,
       .q = args.q.data,
-      .q_type = layer.dtype,
+      .q_type = layer.query_dtype(),
       .out = args.out.values.data,
       .out_type = args.out.values.dtype,
-      .score_scale = args.scale * scales.k_scale * std::numbers::log2e_v<float>,
-      .out_scale = scales.v_scale / (args.out.format.kind == ActFormat::fp8_static ? args.out.format.scale : 1),
+      .out_scales = format.kind == ActFormat::fp8_group ? args.out.scales : nullptr,
+      .sinks = args.sinks,
+      .cap_scale = args.soft_cap != 0 ? scale / args.soft_cap : 0,
+      .score_scale = (args.soft_cap != 0 ? args.soft_cap : scale) * std::numbers::log2e_v<float>,
+      .out_scale = scales.v_scale / (format.kind == ActFormat::fp8_static ? format.scale : 1),
   };
-  sm90_ ? sm90::launch_prefill(layer, params, processors_, stream_) : sm80::launch_prefill(layer, params, stream_);
-  sm80::launch_decode(layer, params, stream_);
+  if (!sm90_) {
+    sm80::launch_prefill(layer, params, stream_);
+    return sm80::launch_decode(layer, params, stream_);
+  }
+  multiplies_fp8(layer) ? sm90::launch_fp8_prefill(layer, params, processors_, short_sums_, stream_)
+                        : sm90::launch_prefill(layer, params, processors_, stream_);
+  sm90::launch_decode(layer, params, stream_);
 }
 
 }  // namespace quire::cuda

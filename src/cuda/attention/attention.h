@@ -18,7 +18,7 @@ class Attention {
         short_sums_(short_sums),
         stream_(stream) {}
 
-  AttentionChoice select(const AttentionDesc& layer) const;
+  AttentionChoice select(AttentionDesc layer) const;
   int64_t workspace(const AttentionDesc& layer, int seqs, int tokens) const;
 
   void plan(const PlanAttentionArgs& args) const;
@@ -31,6 +31,8 @@ class Attention {
   void attend(const AttendArgs& args) const;
 
  private:
+  bool multiplies_fp8(const AttentionDesc& layer) const;
+
   int processors_;
   bool sm90_;
   bool short_sums_;

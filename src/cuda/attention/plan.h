@@ -10,15 +10,36 @@
 // How a step's attention is shared out among thread blocks.
 //
 // The query heads that share a KV head are packed into the rows of one matrix, so that keys are read once for all of
-// them: row r is head r % group of the sequence's token r / group. A sequence with many rows goes to the prefill
+// them: row r is head r % group of the sequence's token r / group. A sequence with many tokens goes to the prefill
 // kernel, a block for each tile of them. The keys of all the others are laid end to end and dealt in equal shares to
 // the decode kernel's workers, which just fill the GPU; a sequence that crosses from one share into the next is split.
 // The lists are made on the device, so one captured graph serves every mix of lengths.
 namespace quire::cuda {
 
-inline constexpr int kDecodeRows = 16;
+inline constexpr int kDecodeTokens = 8;  // a sequence with more goes to the prefill kernel
+inline constexpr int kDecodeRows = 64;
 inline constexpr int kPrefillRows = 128;
-inline constexpr int kMaxHeadSize = 128;
+inline constexpr int kRunKeys = 16;  // a run: keys that always lie in one page
+
+// The kernels are compiled for heads of 64, 128 and 256, and pad smaller ones with zeros.
+constexpr int padded_size(int head_size) { return head_size <= 64 ? 64 : head_size <= 128 ? 128 : 256; }
+
+constexpr bool is_compiled([[maybe_unused]] int padded_size, [[maybe_unused]] DType cache) {
+#ifdef X_BENCH
+  return padded_size == 128 && (cache == DType::e4m3 || cache == DType::bf16);
+#endif
+#ifdef QUIRE_ONE_VARIANT
+  return padded_size == 128 && cache == DType::e4m3;
+#else
+  return true;
+#endif
+}
+
+#ifndef X_BLOCKS
+#define X_BLOCKS 3
+#endif
+// On a multiprocessor; what registers and shared memory allow.
+constexpr int decode_blocks(int head_size) { return head_size <= 128 ? X_BLOCKS : 2; }
 
 // Some rows of one sequence against some of its keys. One thread block runs it for each KV head.
 struct alignas(16) Item {
@@ -37,8 +58,9 @@ struct alignas(16) Item {
 };
 
 // What one split found for one row: sums weighted by 2^(score - top).
+template <int kHeadSize>
 struct alignas(16) Partial {
-  float values[kMaxHeadSize];
+  float values[kHeadSize];
   float top;
   float weight;
 };
@@ -48,20 +70,26 @@ struct Plan {
   struct Counts {
     int workers;
     int prefill;
-    unsigned taken;  // how many of them a persistent kernel has begun; zero between launches
+    int heads_together;  // prefill runs all items for this many KV heads, whose keys fit in L2, before it goes on
+    unsigned taken;      // how many of them a persistent kernel has begun; zero between launches
   };
+
+  static constexpr int kNoWindow = 1 << 30;
 
   Plan(const AttentionDesc& layer, const Batch& batch, int processors, void* workspace);
 
   int group;
+  int kv_heads;
+  int window;       // kNoWindow for none
+  int decode_rows;  // the most that an item has
   int max_workers;  // each is a thread block for each KV head
   int max_prefill;  // items
   int64_t bytes = 0;
   Counts* counts;
   // At most a worker's first and last items are splits.
-  int* arrivals;      // [2 * max_workers, kv_heads], zero between launches
-  Partial* partials;  // [2 * max_workers, kv_heads, kDecodeRows]
-  Item* decode;       // each worker's first item, then the others
+  int* arrivals;        // [2 * max_workers, kv_heads], zero between launches
+  std::byte* partials;  // Partial [2 * max_workers, kv_heads, decode_rows]
+  Item* decode;         // each worker's first item, then the others
   Item* prefill;
 };
 
@@ -71,26 +99,32 @@ struct AttendParams {
   const int32_t* block_tables;
   int max_blocks;
   int heads;
-  int kv_heads;
   int head_size;
   const void* q;
   DType q_type;
   void* out;
   DType out_type;
-  float score_scale;  // from q . stored key to a base-2 exponent
+  float* out_scales;  // for fp8_group; else null
+  const float* sinks;
+  float cap_scale;    // if not 0, a product of stored query and key first becomes the tanh of this times it
+  float score_scale;  // from that to a base-2 exponent
   float out_scale;    // from stored value to stored output
 };
 
-void launch_plan(const Plan& plan, const Batch& batch, cudaStream_t stream);
+void launch_plan(const Plan& plan, const Batch& batch, const Pages& pages, cudaStream_t stream);
 
-// Each tier's kernels. sm90 has only one for prefill, since decode is bound by memory on any.
+// Each tier's kernels. Memory bounds decode on any GPU, so it has one source, compiled for each.
 namespace sm80 {
 void launch_decode(const AttentionDesc& layer, const AttendParams& params, cudaStream_t stream);
 void launch_prefill(const AttentionDesc& layer, const AttendParams& params, cudaStream_t stream);
 }  // namespace sm80
 
 namespace sm90 {
+void launch_decode(const AttentionDesc& layer, const AttendParams& params, cudaStream_t stream);
 void launch_prefill(const AttentionDesc& layer, const AttendParams& params, int processors, cudaStream_t stream);
+// For FP8 queries and an FP8 cache, with a padded size of 128. For `short_sums`, see Options.
+void launch_fp8_prefill(const AttentionDesc& layer, const AttendParams& params, int processors, bool short_sums,
+                        cudaStream_t stream);
 }  // namespace sm90
 
 }  // namespace quire::cuda

@@ -16,26 +16,47 @@ template <int kTiles>
 class Softmax {
  public:
   __device__ Softmax(const Task& task, int first_row)
-      : scale_(task.params.score_scale), seen_by_all_(task.last_key(first_row) + 1) {
+      : params_(task.params),
+        last_key_(task.item.end_key - 1),
+        clear_begin_(task.position(first_row + 16 * kTiles - 1) - params_.plan.window + 1),
+        clear_end_(min(task.position(first_row), last_key_) + 1) {
 #pragma unroll
     for (int row = 0; row < 2 * kTiles; ++row) {
       top_[row] = kNoScore;
-      last_key_[row] = task.last_key(first_row + 8 * row + threadIdx.x % kWarp / 4);
+      position_[row] = task.position(first_row + 8 * row + threadIdx.x % kWarp / 4);
     }
   }
 
   // Turns the scores of the keys from `first` into weights.
   template <int kGroups>
   __device__ void weigh(int first, float (&scores)[kTiles][kGroups][4]) {
-    constexpr float kLift = 8;  // weights go up to 2^8, not 1, so that small ones survive float16
+    find_tops(first, scores);
+    exponentiate(scores);
+  }
+
+  // The first half of `weigh`: caps and masks the scores, and finds each row's largest.
+  template <int kGroups>
+  __device__ void find_tops(int first, float (&scores)[kTiles][kGroups][4]) {
+    constexpr float kLift = 8;  // weights go up to 2^8, not 1, so that small ones survive float16 and FP8
     const auto at = [&](int row, int i) -> float& { return scores[row / 2][i / 2][row % 2 * 2 + i % 2]; };
-    if (first + 8 * kGroups > seen_by_all_) {
+    if (params_.cap_scale != 0) {
+      // The hardware's own tanh is good to 11 bits, which a cap of 50 would turn into an error of 2% in a weight.
+      const float doubled = params_.cap_scale * (2 * std::numbers::log2e_v<float>);
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles * kGroups; ++i) {
+        float& score = at(i / (2 * kGroups), i % (2 * kGroups));
+        score = 1 - __fdividef(2, 1 + fast_exp2(score * doubled));
+      }
+    }
+    if (first < clear_begin_ || first + 8 * kGroups > clear_end_) {
 #pragma unroll
       for (int row = 0; row < 2 * kTiles; ++row) {
-        const int last = last_key_[row] - first - 2 * static_cast<int>(threadIdx.x % 4);
+        const int own = first + 2 * static_cast<int>(threadIdx.x % 4);
+        const int last = min(position_[row], last_key_) - own;
+        const int before = position_[row] - params_.plan.window - own;
 #pragma unroll
         for (int i = 0; i < 2 * kGroups; ++i) {
-          if (i / 2 * 8 + i % 2 > last) at(row, i) = -INFINITY;
+          if (const int key = i / 2 * 8 + i % 2; key > last || key <= before) at(row, i) = -INFINITY;
         }
       }
     }
@@ -44,12 +65,20 @@ class Softmax {
       float largest = at(row, 0);
 #pragma unroll
       for (int i = 1; i < 2 * kGroups; ++i) largest = fmaxf(largest, at(row, i));
-      const float top = fmaxf(top_[row], lane_reduce(largest, Max(), 4) * scale_ - kLift);
+      const float top = fmaxf(top_[row], lane_reduce(largest, Max(), 4) * params_.score_scale - kLift);
       decay_[row] = fast_exp2(top_[row] - top);
       top_[row] = top;
       weight_[row] *= decay_[row];
+    }
+  }
+
+  template <int kGroups>
+  __device__ void exponentiate(float (&scores)[kTiles][kGroups][4]) {
 #pragma unroll
-      for (int i = 0; i < 2 * kGroups; ++i) weight_[row] += at(row, i) = fast_exp2(at(row, i) * scale_ - top);
+    for (int i = 0; i < 4 * kTiles * kGroups; ++i) {
+      const int row = i / (4 * kGroups) * 2 + i % 4 / 2;
+      float& score = scores[row / 2][i / 4 % kGroups][i % 4];
+      weight_[row] += score = fast_exp2(score * params_.score_scale - top_[row]);
     }
   }
 
@@ -67,14 +96,17 @@ class Softmax {
     }
   }
 
+  __device__ float decay(int row) const { return decay_[row]; }  // the factor that `rescale` applies
   __device__ float top(int row) const { return top_[row]; }
   // All lanes must call it together.
   __device__ float weight(int row) const { return lane_reduce(weight_[row], Sum(), 4); }
 
  private:
-  float scale_;
-  int seen_by_all_;  // keys below this need no mask
-  int last_key_[2 * kTiles];
+  const AttendParams& params_;
+  int last_key_;
+  int clear_begin_;  // every row sees the keys between these two
+  int clear_end_;
+  int position_[2 * kTiles];
   float top_[2 * kTiles];
   float decay_[2 * kTiles];
   float weight_[2 * kTiles] = {};  // this lane's share

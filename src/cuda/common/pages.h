@@ -14,8 +14,7 @@ namespace quire::cuda {
 //   page:  slab of KV head 0 | slab of KV head 1 | ...
 //   slab:  keys [block_tokens][head_size] | values [block_tokens][head_size]
 //
-// All that a thread block reads of a page is one contiguous slab, so a bulk copy can fetch it. Kernels take the slab's
-// size from here, which leaves room after the values for scales by token.
+// All that a thread block reads of a page is one contiguous slab, so a bulk copy can fetch it.
 struct Pages {
   Pages(const AttentionDesc& layer, void* memory)
       : base(static_cast<std::byte*>(memory)),

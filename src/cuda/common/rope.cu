@@ -1,4 +1,6 @@
-// QK norm, RoPE, and the cache write, in one pass over the fused projection's output.
+// QK norm, RoPE, the steps that help FP8, and the cache write, in one pass over the fused projection's output.
+#include <bit>
+
 #include "cuda/common/device.cuh"
 #include "cuda/common/kernels.h"
 #include "cuda/common/pages.h"
@@ -7,26 +9,79 @@ namespace quire::cuda::QUIRE_TIER {
 namespace {
 
 constexpr int kMaxPairs = 128;
+constexpr int kMostThreads = 512;
 
-// A block for each token. A thread takes kVec channels from the first half of a head and their partners from the
-// second, so a head has head_size / 16 lanes: a power of two.
-__global__ void __launch_bounds__(512) rope_store_kernel(RopeStoreArgs args, Pages pages) {
+// A thread's part of a head: kVec channels from the first half, and their partners from the second.
+struct Halves {
+  Vec low;
+  Vec high;
+};
+
+__device__ void butterfly(float& first, float& second) {
+  const float sum = first + second;
+  second = first - second;
+  first = sum;
+}
+
+// The Hadamard transform of RopeStoreArgs, for a head of `pieces` threads. All lanes must call it together.
+__device__ Halves mix(Halves x, int pieces) {
+  const int run = pieces & -pieces;
+  const float factor = rsqrtf(static_cast<float>(2 * kVec * run));
+#pragma unroll
+  for (int c = 0; c < kVec; ++c) butterfly(x.low[c] *= factor, x.high[c] *= factor);
+#pragma unroll
+  for (int distance = 1; distance < kVec; distance *= 2) {
+#pragma unroll
+    for (int c = 0; c < kVec; ++c) {
+      if ((c & distance) != 0) continue;
+      butterfly(x.low[c], x.low[c + distance]);
+      butterfly(x.high[c], x.high[c + distance]);
+    }
+  }
+  for (int distance = 1; distance < run; distance *= 2) {
+    const float sign = (threadIdx.x & distance) != 0 ? -1 : 1;
+#pragma unroll
+    for (int c = 0; c < kVec; ++c) {
+      x.low[c] = lane_xor(x.low[c], distance) + sign * x.low[c];
+      x.high[c] = lane_xor(x.high[c], distance) + sign * x.high[c];
+    }
+  }
+  return x;
+}
+
+// `store`, for E5M2 too.
+__device__ void store_any(void* base, int index, DType type, const Vec& v, float fp8_factor) {
+  if (type != DType::e5m2) return store(base, index, type, v, fp8_factor);
+  const auto two = [&](int i) { return pack_e5m2(v[i] * fp8_factor, v[i + 1] * fp8_factor); };
+  static_cast<uint2*>(base)[index] = {two(0) | two(2) << 16, two(4) | two(6) << 16};
+}
+
+// A block for each token. A head has `lanes` lanes, a power of two, of which head_size / 16 have work.
+__global__ void __launch_bounds__(kMostThreads) rope_store_kernel(RopeStoreArgs args, Pages pages, int lanes) {
   __shared__ __align__(16) float cosines[kMaxPairs];
   __shared__ __align__(16) float sines[kMaxPairs];
   const AttentionDesc& layer = args.layer;
   const int64_t token = blockIdx.x;
-  const int lanes = layer.head_size / (2 * kVec);
+  const int pieces = layer.head_size / (2 * kVec);
   const int all_heads = layer.heads + 2 * layer.kv_heads;
-  const int piece = threadIdx.x % lanes;
+  // Spare threads repeat the last piece or head, since the shuffles and the barrier need them.
+  const bool spare_lane = threadIdx.x % lanes >= pieces;
+  const int piece = spare_lane ? pieces - 1 : threadIdx.x % lanes;
   const int64_t slot = args.batch.slots[token];
 
   for (int first_head = 0; first_head < all_heads; first_head += blockDim.x / lanes) {
-    // Spare threads repeat the last head, since the shuffles and the barrier need them.
     const int wanted = first_head + threadIdx.x / lanes;
     const int head = min(wanted, all_heads - 1);
-    const int64_t from = (token * all_heads + head) * 2 * lanes + piece;
-    Vec low = load(args.qkv.data, from, layer.dtype);
-    Vec high = load(args.qkv.data, from + lanes, layer.dtype);
+    const bool is_query = head < layer.heads;
+    const bool is_value = head >= layer.heads + layer.kv_heads;
+    const int kv_head = head - layer.heads - (is_value ? layer.kv_heads : 0);
+    const int64_t from = (token * all_heads + head) * 2 * pieces + piece;
+    Halves x{load(args.qkv.data, from, layer.dtype), load(args.qkv.data, from + pieces, layer.dtype)};
+    Halves offsets{};
+    if (args.key_offsets && !is_query && !is_value) {
+      const int index = kv_head * 2 * pieces + piece;
+      offsets = {load(args.key_offsets, index), load(args.key_offsets, index + pieces)};
+    }
 
     if (first_head == 0) {  // here, so that the loads above are under way
       const auto position = static_cast<float>(args.batch.positions[token]);
@@ -36,18 +91,16 @@ __global__ void __launch_bounds__(512) rope_store_kernel(RopeStoreArgs args, Pag
       __syncthreads();
     }
 
-    const bool is_query = head < layer.heads;
-    const bool is_value = head >= layer.heads + layer.kv_heads;
     if (args.q_norm) {
-      const float squares = lane_reduce(sum_of_squares(low) + sum_of_squares(high), Sum(), lanes);
+      const float squares = lane_reduce(spare_lane ? 0 : sum_of_squares(x.low) + sum_of_squares(x.high), Sum(), lanes);
       if (!is_value) {
         const float factor = rsqrtf(squares / static_cast<float>(layer.head_size) + args.eps);
         const float* weights = is_query ? args.q_norm : args.k_norm;
         const Vec low_weights = load(weights, piece);
-        const Vec high_weights = load(weights, piece + lanes);
+        const Vec high_weights = load(weights, piece + pieces);
         for (int c = 0; c < kVec; ++c) {
-          low[c] *= factor * low_weights[c];
-          high[c] *= factor * high_weights[c];
+          x.low[c] *= factor * low_weights[c];
+          x.high[c] *= factor * high_weights[c];
         }
       }
     }
@@ -55,25 +108,25 @@ __global__ void __launch_bounds__(512) rope_store_kernel(RopeStoreArgs args, Pag
       const Vec cosine = load(cosines, piece);
       const Vec sine = load(sines, piece);
       for (int c = 0; c < kVec; ++c) {
-        const float turned = low[c] * cosine[c] - high[c] * sine[c];
-        high[c] = high[c] * cosine[c] + low[c] * sine[c];
-        low[c] = turned;
+        const float turned = x.low[c] * cosine[c] - x.high[c] * sine[c] - offsets.low[c];
+        x.high[c] = x.high[c] * cosine[c] + x.low[c] * sine[c] - offsets.high[c];
+        x.low[c] = turned;
       }
     }
-
-    if (wanted >= all_heads) continue;
-    if (is_query) {
-      const int64_t to = (token * layer.heads + head) * 2 * lanes + piece;
-      store(args.q.data, to, layer.dtype, low);
-      store(args.q.data, to + lanes, layer.dtype, high);
-    } else if (slot >= 0) {
-      const int kv_head = head - layer.heads - (is_value ? layer.kv_heads : 0);
-      std::byte* to = pages.key(slot >> pages.block_shift, kv_head, static_cast<int>(slot));
-      if (is_value) to += pages.values_offset;
-      const float factor = 1 / (is_value ? args.cache.v_scale : args.cache.k_scale);
-      store(to, piece, layer.cache_dtype, low, factor);
-      store(to, piece + lanes, layer.cache_dtype, high, factor);
+    if (args.mix) {
+      const Halves mixed = mix(x, pieces);
+      if (!is_value) x = mixed;
     }
+
+    if (spare_lane || wanted >= all_heads || (!is_query && slot < 0)) continue;
+    const DType type = is_query ? args.q.dtype : layer.cache_dtype;
+    const float factor = 1 / (is_query ? args.cache.q_scale : is_value ? args.cache.v_scale : args.cache.k_scale);
+    std::byte* to =
+        is_query ? static_cast<std::byte*>(args.q.data) + (token * layer.heads + head) * layer.head_size * size_of(type)
+                 : pages.key(slot >> pages.block_shift, kv_head, static_cast<int>(slot));
+    if (is_value) to += pages.values_offset;
+    store_any(to, piece, type, x.low, factor);
+    store_any(to, piece + pieces, type, x.high, factor);
   }
 }
 
@@ -81,9 +134,10 @@ __global__ void __launch_bounds__(512) rope_store_kernel(RopeStoreArgs args, Pag
 
 void launch(const RopeStoreArgs& args, cudaStream_t stream) {
   const AttentionDesc& layer = args.layer;
-  const int64_t work = int64_t{layer.heads + 2 * layer.kv_heads} * layer.head_size / (int64_t{2} * kVec);
-  run("launching rope_store", rope_store_kernel, {dim3(args.qkv.rows), threads_for(work, 512)}, stream, args,
-      Pages(layer, args.cache.pages));
+  const auto lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(layer.head_size / (2 * kVec))));
+  const int64_t work = int64_t{layer.heads + 2 * layer.kv_heads} * lanes;
+  run("launching rope_store", rope_store_kernel, {dim3(args.qkv.rows), threads_for(work, kMostThreads)}, stream, args,
+      Pages(layer, args.cache.pages), lanes);
 }
 
 }  // namespace quire::cuda::QUIRE_TIER

@@ -45,6 +45,11 @@ __device__ inline uint32_t pack_e4m3(float first, float second) {
   return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
 }
 
+// The same for E5M2, which saturates at 57,344.
+__device__ inline uint32_t pack_e5m2(float first, float second) {
+  return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E5M2);
+}
+
 __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -74,6 +79,20 @@ __device__ inline uint2 widen_e4m3(uint32_t codes) {
   pairs = {widen(__byte_perm(codes, 0, 0x1404)), widen(__byte_perm(codes, 0, 0x3424))};
 #endif
   return pairs;
+}
+
+// The same for either FP8 type. An E5M2 code is the high byte of a float16.
+template <DType kType>
+__device__ uint2 widen_fp8(uint32_t codes) {
+  if constexpr (kType == DType::e4m3) return widen_e4m3(codes);
+  return {__byte_perm(codes, 0, 0x1404), __byte_perm(codes, 0, 0x3424)};
+}
+
+template <DType kType>
+__device__ uint4 widen_fp8(uint2 codes) {
+  const uint2 low = widen_fp8<kType>(codes.x);
+  const uint2 high = widen_fp8<kType>(codes.y);
+  return {low.x, low.y, high.x, high.y};
 }
 
 }  // namespace quire::cuda

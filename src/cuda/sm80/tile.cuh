@@ -8,10 +8,6 @@
 // What this tier's prefill and decode kernels share: one warp's products with keys and values in shared memory.
 namespace quire::cuda::sm80 {
 
-inline constexpr int kWarps = 4;
-inline constexpr int kThreads = kWarps * kWarp;
-inline constexpr int kRunKeys = 16;  // a run: keys that always lie in one page
-
 // An FP8 cache stays FP8 in shared memory and is widened in registers.
 template <class F>
 struct Variant : F {
@@ -30,47 +26,62 @@ struct Variant : F {
 };
 
 // Runs a block for each KV head of each item.
-template <auto kKernel, int kSharedBytes>
+template <auto kKernel, int kThreads, int kSharedBytes>
 void run_items(const AttendParams& params, int items, cudaStream_t stream) {
   static_assert(kSharedBytes <= 99 * 1024, "what a block may have on the smallest GPUs of this tier");
   allow_shared_bytes<kKernel, kSharedBytes>();
-  run("launching attention", kKernel, {dim3(items * params.kv_heads), kThreads, kSharedBytes}, stream, params);
+  run("launching attention", kKernel, {dim3(items * params.plan.kv_heads), kThreads, kSharedBytes}, stream, params);
 }
 
-// The left operands of Q K^T for 16 rows. Rows past the item's are zero.
+// The left operands of Q K^T for 16 rows. Rows past the item's, and padding channels, are zero.
 template <class V>
 __device__ void load_queries(const Task& task, int first_row, uint4 (&queries)[V::kSteps]) {
   const int row = first_row + threadIdx.x % kWarp / 4;
   const int64_t offsets[2] = {task.offset(row), task.offset(row + 8)};
-  const auto read = [&](int step, int half, int pair) -> uint32_t {
-    if (row + 8 * half >= task.item.rows) return 0;
-    return __ldg(static_cast<const uint32_t*>(task.params.q) + (offsets[half] + V::channel(step, pair)) / 2);
+  const auto read_all = [&]<class Pair>(const Pair* pairs) {
+#pragma unroll
+    for (int step = 0; step < V::kSteps; ++step) {
+      const auto read = [&](int half, int pair) -> uint32_t {
+        if (row + 8 * half >= task.item.rows || 16 * step >= task.params.head_size) return 0;
+        return __ldg(pairs + offsets[half] / 2 + V::channel(step, pair) / 2);
+      };
+      queries[step] = {read(0, 0), read(1, 0), read(0, 1), read(1, 1)};
+    }
   };
+  if (task.params.q_type == DType::e4m3) {
+    read_all(static_cast<const uint16_t*>(task.params.q));
 #pragma unroll
-  for (int step = 0; step < V::kSteps; ++step) {
-    queries[step] = {read(step, 0, 0), read(step, 1, 0), read(step, 0, 1), read(step, 1, 1)};
-  }
-  if (V::kFp8 && task.params.q_type == DType::bf16) {
+    for (uint4& q : queries) q = convert_queries<V>({q.x | q.y << 16, q.z | q.w << 16}, DType::e4m3);
+  } else {
+    read_all(static_cast<const uint32_t*>(task.params.q));
+    if (V::kFp8 && task.params.q_type == DType::bf16) {
 #pragma unroll
-    for (uint4& q : queries) q = bf16_to_f16(q);
+      for (uint4& q : queries) q = convert_queries<V>(q, DType::bf16);
+    }
   }
 }
 
 // A warp starts copying the run from key `first` to shared memory. Keys past the item's become zeros: their slots may
-// hold NaN, which a weight of zero would not remove.
-template <class V>
+// hold NaN, which a weight of zero would not remove. So do padding channels.
+template <class V, auto kCopy>
 __device__ void fetch_run(const Task& task, int first, uint32_t to) {
   constexpr int kPieces = V::kTokenBytes / 16;
   const int lane = threadIdx.x % kWarp;
-  const std::byte* keys = task.key(first) + ptrdiff_t{lane} * 16;
-  const std::byte* values = keys + task.params.pages.values_offset;
+  const Pages& pages = task.params.pages;
   to += lane / kPieces * V::kPitch + lane % kPieces * 16;
+  const auto copy = [&](int token_bytes) {
+    const bool padding = lane % kPieces * 16 >= token_bytes;
+    const std::byte* keys = task.key(first) + (padding ? 0 : lane / kPieces * token_bytes + lane % kPieces * 16);
+    const std::byte* values = keys + pages.values_offset;
+    const int count = padding ? 0 : task.item.end_key - first - lane / kPieces;
 #pragma unroll
-  for (int key = 0; key < kRunKeys; key += kWarp / kPieces) {
-    const bool valid = first + key + lane / kPieces < task.item.end_key;
-    copy_async(to + key * V::kPitch, keys + key * V::kTokenBytes, valid);
-    copy_async(to + (kRunKeys + key) * V::kPitch, values + key * V::kTokenBytes, valid);
-  }
+    for (int key = 0; key < kRunKeys; key += kWarp / kPieces) {
+      kCopy(to + key * V::kPitch, keys + ptrdiff_t{key} * token_bytes, key < count);
+      kCopy(to + (kRunKeys + key) * V::kPitch, values + ptrdiff_t{key} * token_bytes, key < count);
+    }
+  };
+  // Only heads of 128 are ever padded. The others' addresses are constants.
+  V::kHeadSize == 128 && pages.token_bytes != V::kTokenBytes ? copy(pages.token_bytes) : copy(V::kTokenBytes);
 }
 
 // The running result for kTiles tiles of 16 rows.
@@ -90,12 +101,13 @@ class Sums {
     accumulate<kRuns>(scores, runs);
   }
 
-  // `row` is 2 * tile + half.
-  __device__ float2 values(int row, int step, int pair) const {
+  // The i-th of this lane's 2 * kSteps pairs. `row` is 2 * tile + half.
+  __device__ Channels<2> pair(int row, int i) const {
     const auto& sums = sums_[row / 2];
     const int at = 2 * (row % 2);
-    if (V::kFp8) return {sums[2 * step][at + pair], sums[2 * step + 1][at + pair]};
-    return {sums[2 * step + pair][at], sums[2 * step + pair][at + 1]};
+    const int first = V::channel(i / 2, i % 2);
+    if (V::kFp8) return {first, {sums[i & ~1][at + i % 2], sums[i | 1][at + i % 2]}};
+    return {first, {sums[i][at], sums[i][at + 1]}};
   }
 
   Softmax<kTiles> softmax;
@@ -123,10 +135,10 @@ class Sums {
           }
         };
         if constexpr (V::kFp8) {
-          multiply(0, 0, widen_e4m3(k.x));
-          multiply(0, 1, widen_e4m3(k.z));
-          multiply(1, 0, widen_e4m3(k.y));
-          multiply(1, 1, widen_e4m3(k.w));
+          multiply(0, 0, widen_fp8<V::kCache>(k.x));
+          multiply(0, 1, widen_fp8<V::kCache>(k.z));
+          multiply(1, 0, widen_fp8<V::kCache>(k.y));
+          multiply(1, 1, widen_fp8<V::kCache>(k.w));
         } else {
           multiply(0, 0, {k.x, k.y});
           multiply(0, 1, {k.z, k.w});
@@ -151,8 +163,8 @@ class Sums {
       };
       // The transposing load moves FP8 channels two at a time, so the even and the odd ones form an operand each.
       const auto multiply_fp8 = [&](int step, uint32_t first_keys, uint32_t last_keys) {
-        const uint2 first = widen_e4m3(__byte_perm(first_keys, 0, 0x3120));
-        const uint2 last = widen_e4m3(__byte_perm(last_keys, 0, 0x3120));
+        const uint2 first = widen_fp8<V::kCache>(__byte_perm(first_keys, 0, 0x3120));
+        const uint2 last = widen_fp8<V::kCache>(__byte_perm(last_keys, 0, 0x3120));
         multiply(2 * step, {first.x, last.x});
         multiply(2 * step + 1, {first.y, last.y});
       };
