@@ -29,21 +29,19 @@ class Stopwatch {
 
 Precision choose_precision(const Checkpoint& checkpoint, const ModelOptions& options) {
   const Quantization& stored = checkpoint.quantization();
-  const bool is_quantized = !stored.method().empty();
-  if (is_quantized && !options.quantization.empty() && options.quantization != stored.method()) {
+  if (!stored.agrees_with(options.quantization)) {
+    if (stored.method().empty()) {
+      fail("--quantization {} needs a checkpoint in that format, but this one is not quantized; fp8 would quantize it",
+           options.quantization);
+    }
     fail("--quantization {} does not agree with the checkpoint, which is {}: leave the flag out", options.quantization,
          stored.method());
-  }
-  if (!is_quantized && !options.quantization.empty() && options.quantization != "fp8") {
-    fail("--quantization {} needs a checkpoint in that format, but this one is not quantized; fp8 would quantize it",
-         options.quantization);
   }
   const DType dtype = options.dtype.value_or(checkpoint.config().dtype == DType::f16 ? DType::f16 : DType::bf16);
   return {.dtype = dtype,
           .cache_dtype = options.kv_cache_dtype.value_or(stored.declares_fp8_kv_cache() ? DType::e4m3 : dtype),
           .block_tokens = options.block_size.value_or(0),
-          // What a quantized checkpoint leaves in 16 bits stays so.
-          .quantize_fp8 = !is_quantized && options.quantization == "fp8",
+          .quantize_fp8 = stored.method().empty() && options.quantization == "fp8",
           .fp8_queries = options.fp8_queries,
           .fusion = {.attention = options.fuse_attn_quant,
                      .norm = options.fuse_norm_quant,
