@@ -1,4 +1,4 @@
-quire_module(app USES checkpoint cpu cuda engine frontend models runner server step text LIBRARIES deps_yaml
+quire_module(app USES checkpoint cpu cuda engine frontend models runner selftest server step text LIBRARIES deps_yaml
              EXCLUDE "/main\\.cpp$")
 
 # They run once, so they are not worth the optimizer's time.
@@ -6,4 +6,4 @@ set_source_files_properties(command_line.cpp config_file.cpp flag_parser.cpp ker
                             server_flags.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(quire main.cpp)
-target_link_libraries(quire PRIVATE quire_app)
+target_link_libraries(quire PRIVATE quire_app quire_selftest_cases)

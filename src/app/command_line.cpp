@@ -27,6 +27,7 @@ constexpr CommandName kCommands[] = {
     {"complete", "[FLAG...]", "Have the model of a running server continue a text"},
     {"run-batch", "[MODEL] -i IN -o OUT [FLAG...]", "Answer a file of requests, without a server"},
     {"perplexity", "MODEL FILE [FLAG...]", "Score a text, or compare two configurations on it"},
+    {"selftest", "[FLAG...]", "Check the kernels on this machine against float64"},
 };
 
 constexpr std::string_view kSpellingHelp = R"(
@@ -89,6 +90,19 @@ void add_scoring_flags(FlagParser& parser, PerplexityOptions& options) {
   group.toggle("--json", "Print one JSON object (off)", options.json);
 }
 
+void add_selftest_flags(FlagParser& parser, SelftestOptions& options) {
+  const FlagGroup group{parser, "Tests"};
+  group.toggle("--ops", "Run the op suite; --no-ops leaves it out (on)", options.ops);
+  group.add("--filter", "TEXT", "Run only the op suite's cases whose names contain this", store(options.filter));
+  group.add("--matrix", "COVER", "The attention matrix: none, pairwise or full (pairwise)", [&options](Text value) {
+    using enum SelftestOptions::Matrix;
+    options.matrix =
+        parse_choice<SelftestOptions::Matrix>(value, {{"none", none}, {"pairwise", pairwise}, {"full", full}});
+  });
+  group.add("--write-table", "FILE", "Write the matrix's results into this Markdown file's support table",
+            store(options.table));
+}
+
 // Reads one command's words. The environment sets the defaults, so a flag beats a variable.
 class CommandReader {
  public:
@@ -101,6 +115,7 @@ class CommandReader {
     if (name_.name == "chat" || name_.name == "complete") read_client();
     if (name_.name == "run-batch") read_batch();
     if (name_.name == "perplexity") read_perplexity();
+    if (name_.name == "selftest") read_selftest();
     return std::move(command_);
   }
 
@@ -206,6 +221,18 @@ class CommandReader {
     parser_.read();
     if (options.api_key.empty()) variable("OPENAI_API_KEY", store(options.api_key));
     command_.action = std::move(options);
+  }
+
+  void read_selftest() {
+    SelftestCommand test;
+    add_device_flags(parser_, test.device, test.options.tier);
+    add_selftest_flags(parser_, test.options);
+    const std::optional<Words> rest = take_flags(/*runs_model=*/false);
+    if (!rest) return;
+    refuse_extra(*rest, 0);
+    parser_.offer_variables(environment_);
+    parser_.read();
+    command_.action = std::move(test);
   }
 
   void read_perplexity(bool second_run = false) {

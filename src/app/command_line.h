@@ -8,6 +8,7 @@
 #include "app/client.h"
 #include "app/inspect.h"
 #include "app/perplexity.h"
+#include "app/selftest.h"
 #include "app/serve.h"
 #include "app/vllm_settings.h"
 #include "base/log.h"
@@ -16,7 +17,9 @@ namespace quire {
 
 struct Command {
   // A string is to be printed: help or the version.
-  std::variant<std::string, ServeOptions, InspectOptions, BatchOptions, ClientOptions, PerplexityOptions> action;
+  std::variant<std::string, ServeOptions, InspectOptions, BatchOptions, ClientOptions, PerplexityOptions,
+               SelftestCommand>
+      action;
   log::Level log_level = log::Level::info;
   std::vector<std::string> notices;  // about settings that were accepted and do nothing
 };

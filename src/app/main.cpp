@@ -26,7 +26,7 @@ Environment read_environment() {
   return environment;
 }
 
-void run(const Command& command) {
+int run(const Command& command) {
   log::set_level(command.log_level);
   for (const std::string& notice : command.notices) log::warning("{}", notice);
   if (const auto* text = std::get_if<std::string>(&command.action)) fmt::print("{}", *text);
@@ -35,7 +35,10 @@ void run(const Command& command) {
   if (const auto* options = std::get_if<PerplexityOptions>(&command.action)) perplexity(*options);
   if (const auto* options = std::get_if<BatchOptions>(&command.action)) run_batch(*options);
   if (const auto* options = std::get_if<ClientOptions>(&command.action)) run_client(*options);
+  const auto* test = std::get_if<SelftestCommand>(&command.action);
+  const bool passed = !test || selftest(*test);
   if (std::fflush(stdout) != 0) fail("cannot write to standard output");
+  return passed ? 0 : kFailed;
 }
 
 }  // namespace
@@ -46,8 +49,7 @@ int main(int argc, char** argv) {
   try {
     const quire::Command command = quire::parse_command_line({argv + 1, argv + argc}, quire::read_environment());
     status = quire::kFailed;
-    quire::run(command);
-    return 0;
+    return quire::run(command);
   } catch (const std::bad_alloc&) {
     std::fputs("quire: error: the host is out of memory\n", stderr);
   } catch (const std::exception& error) {

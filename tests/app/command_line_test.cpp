@@ -319,8 +319,8 @@ TEST(CommandLine, WhatWouldChangeResultsIsRefused) {
   for (const std::string flag :
        {"--enable-lora", "--lora-modules a=b c=d", "--speculative-config '{\"method\": \"ngram\"}'",
         "--tokenizer-mode mistral", "--cpu-offload-gb 4", "--masked-token-ids 1", "--calculate-kv-scales",
-        "--kv-cache-dtype-skip-layers 0 1", "--hf-config-path x", "--task embed", "--attention-config '{\"use_non_causal\": true}'",
-        "--limit-mm-per-prompt '{\"image\": 1}'"}) {
+        "--kv-cache-dtype-skip-layers 0 1", "--hf-config-path x", "--task embed",
+        "--attention-config '{\"use_non_causal\": true}'", "--limit-mm-per-prompt '{\"image\": 1}'"}) {
     expect_refusal("serve m " + flag, split_words(flag)[0] + ": ");
     expect_refusal("serve m " + flag, "is not supported");
   }
@@ -454,6 +454,19 @@ TEST(CommandLine, EachSpellingOfAFusionTurnsItOff) {
                   .starts_with("mode, pass_config.fuse_atn_quant in --compilation-config has no effect"));
   expect_refusal("serve -cc.pass_config.fuse_attn_quant maybe", "--compilation-config: fuse_attn_quant: 'maybe'");
   expect_refusal("serve -cc.pass_config 1", "--compilation-config: pass_config: this is not a JSON object");
+}
+
+TEST(CommandLine, Selftest) {
+  const auto usual = std::get<SelftestCommand>(parse("selftest").action);
+  EXPECT_TRUE(usual.device == Device::automatic && !usual.options.tier && usual.options.ops);
+  EXPECT_EQ(usual.options.matrix, SelftestOptions::Matrix::pairwise);
+  const auto [device, options] = std::get<SelftestCommand>(
+      parse("selftest --no-ops --filter a --matrix full --write-table t.md", {{"QUIRE_KERNEL_TIER", "sm80"}}).action);
+  EXPECT_TRUE(device == Device::cuda && options.tier == KernelTier::sm80 && !options.ops && options.filter == "a");
+  EXPECT_TRUE(options.matrix == SelftestOptions::Matrix::full && options.table == "t.md");
+  expect_refusal("selftest --kernel-tier sm90 --device cpu", "contradicts --device cpu");
+  expect_refusal("selftest --matrix some", "--matrix: 'some'");
+  expect_refusal("selftest model", "unexpected argument");
 }
 
 TEST(CommandLine, CompareAppendsItsFlags) {

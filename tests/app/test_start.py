@@ -50,7 +50,7 @@ def test_version_and_help(quire):
     assert re.fullmatch(r"quire \d+\.\d+\.\d+\n", quire.output("--version"))
     assert "perplexity" in quire.output("--help")
     assert re.search(r"Memory:\n +--max-model-len", quire.output("serve", "--help"))
-    for command in ("serve", "inspect", "chat", "complete", "run-batch", "perplexity"):
+    for command in ("serve", "inspect", "chat", "complete", "run-batch", "perplexity", "selftest"):
         assert max(map(len, quire.output(command, "--help=all").splitlines())) <= 120
     found = quire.output("serve", "--help=lora")
     assert "--enable-lora" in found and "--port" not in found
