@@ -62,8 +62,12 @@ class DryBackend final : public Backend {
 
   Choice select(const LayerDesc& layer) const override { return real_->select(layer); }
   AttentionChoice select(const AttentionDesc& layer) const override { return real_->select(layer); }
-  PackedWeight pack(const Choice& choice, WeightShard /*shard*/) override {
-    return {.choice = choice, .values = allocate(choice.bytes)};
+  PackedWeight pack(const Choice& choice, WeightShard shard) override {
+    // A choice may leave out the bias, which no back end keeps in more than float32.
+    const bool biased = std::ranges::any_of(shard, [](const WeightPart& part) { return static_cast<bool>(part.bias); });
+    return {.choice = choice,
+            .values = allocate(choice.bytes),
+            .bias = biased ? allocate(choice.layer.outputs * size_of(DType::f32)) : Buffer()};
   }
 
   int64_t attention_workspace(const AttentionDesc& layer, int seqs, int tokens) const override {
