@@ -69,7 +69,7 @@ def test_the_cache_figures(quire, app_model):
         (["--hf-overrides.intermediate_size", 128], "has the shape"),
         (["--hf-overrides.num_hidden_layers", 1], "has no use for"),
         (
-            ["--load-format", "dummy", "--hf-overrides.intermediate_size", 2**24, "--hf-overrides.hidden_size", 2**14],
+            ["--load-format", "dummy", "--hf-overrides.intermediate_size", 2**20, "--hf-overrides.hidden_size", 2**18],
             "weights do not fit",
         ),
         ([*WINDOW, "--disable-sliding-window", "--max-model-len", 41], "window of 40"),
@@ -104,9 +104,9 @@ def test_config_json_is_enough(quire, app_model, tmp_path):
     assert steady(bare).startswith(steady(quire.output("inspect", app_model, *CPU)))
     assert "no weight files" in bare and "no tokenizer.json" in bare
 
-    result = quire.run("inspect", LLAMA_8B, *CPU, "--max-model-len", "1k", "--hf-overrides.num_hidden_layers", 1)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert "FP8" in result.stdout
+    report = quire.output("inspect", LLAMA_8B, *CPU, "--max-model-len", "1k", "--hf-overrides.num_hidden_layers", 1)
+    # Two tables of 128,256 by 4,096 in 16 bits, and a layer's 218 million weights in FP8.
+    assert "weights 2.16 GiB" in report and "FP8 inputs with a static scale" in report
 
 
 def test_it_needs_no_port_and_no_log_level(quire, app_model):
