@@ -66,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser, max_tokens: int) -> None:
     add("--quire", type=Path, default=build / "quire", help="the program (%(default)s)")
     add("--device", choices=["cuda", "cpu"], default=DEVICE, help="Quire's (%(default)s)")
     add("--dtype", choices=["bfloat16", "float16"], default="bfloat16", help="Quire's (%(default)s)")
+    add("--kernel-tier", choices=["auto", "cpu", "sm80", "sm90"], help="Quire's (the device's best)")
     add("--flags", type=shlex.split, default=[], help="more for Quire, as in --flags='--block-size 16'")
     add("--paths", type=path_name, nargs="+", default=paths, help=f"decode-N is at batch N ({' '.join(paths)})")
     add("--max-tokens", type=int, default=max_tokens, help="(%(default)s)")
@@ -79,6 +80,7 @@ def save_logits(args: argparse.Namespace, run: Run, file: Path) -> float:
     command = [args.quire, "perplexity", run.model, args.text, "--json", "--save-logits", file, "--mode", mode]
     command += ["--batch-size", batch or 1, "--window", args.window, "--max-tokens", args.max_tokens]
     command += ["--device", args.device, "--dtype", args.dtype, *run.flags, *args.flags]
+    command += ["--kernel-tier", args.kernel_tier] if args.kernel_tier else []
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if result.returncode != 0:
         raise RuntimeError(f"quire ended with status {result.returncode}: {result.stderr.strip()[-600:]}")

@@ -21,6 +21,8 @@ PATHS = {
 class Scorer:
     """Scores one text with `quire perplexity`."""
 
+    device = DEVICE
+
     def __init__(self, folder):
         self.folder = folder
         self.text = folder / "text.txt"
@@ -47,6 +49,17 @@ class Scorer:
         file = self.folder / "logits.npy"
         assert self.run(folder, "--save-logits", file, *flags, **options) == 0, self.log
         return np.load(file)
+
+    def inspect(self, folder, *flags):
+        command = [program("quire"), "inspect", folder, "--device", DEVICE, *map(str, flags)]
+        result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=120)
+        self.log = result.stdout
+        assert result.returncode == 0, self.log
+
+    def skip_without_fp8_queries(self, folder):
+        self.inspect(folder)
+        if "tier sm80" in self.log:
+            pytest.skip("the sm80 tier has no FP8 queries")
 
     def warnings(self):
         return [line for line in self.log.splitlines() if "warn" in line.lower().replace(str(self.folder).lower(), "")]

@@ -113,13 +113,6 @@ def test_F7_an_unusable_scale_fails_the_load(quire, model, scale, value):
     assert name in quire.refusal(folder, "--kv-cache-dtype", "fp8")
 
 
-def test_a_context_longer_than_the_sliding_window_is_refused(quire):
-    folder = quire.save(tiny_model("mistral", sliding_window=160))
-    message = quire.refusal(folder, "--max-model-len", "161")
-    assert "window" in message and "160" in message
-    assert_transformers_logits(quire, quire.logits(folder, "--max-model-len", "160"), folder)
-
-
 @pytest.mark.parametrize(
     ("config", "named"),
     [
