@@ -18,7 +18,7 @@ void inspect(const InspectOptions& options) {
   const ModelFolders folders = locate_without_weights(serve.source);
 
   // The report is what `serve` logs as it starts.
-  const log::Capture capture(log::Level::info);
+  log::Capture capture(log::Level::info);
   std::vector<std::string> lines;
   if (folders.tokenizer.empty()) {
     const auto executor =

@@ -100,7 +100,7 @@ RunnerConfig choose_limits(const Backend& backend, int model_len, const ModelOpt
 // Builds the model without its weights, so that a layer which cannot run, or weights that cannot fit, are refused
 // before the first byte is read, and in the same words for `inspect`.
 void rehearse(const Backend& backend, const Checkpoint& checkpoint, Precision precision) {
-  const log::Capture unheard(log::Level::warning);
+  log::Capture unheard(log::Level::warning);
   precision.dry = true;
   const std::unique_ptr<Backend> dry = make_dry_backend({&backend, [](const Backend* /*borrowed*/) {}});
   const std::unique_ptr<Model> model = load_model(*dry, checkpoint, precision);

@@ -6,7 +6,6 @@
 #include <array>
 #include <cmath>
 #include <memory>
-#include <mutex>
 
 #include "base/log_capture.h"
 
@@ -28,38 +27,23 @@ spdlog::level::level_enum convert(Level level) {
   return levels.at(static_cast<size_t>(level));
 }
 
-constinit std::mutex capture_mutex;
-constinit Capture* newest_capture = nullptr;
+thread_local Capture* newest_capture = nullptr;
 
 }  // namespace
 
 void set_level(Level level) { logger().set_level(convert(level)); }
 
 void write(Level level, std::string_view message) {
-  if (level >= Level::info) {
-    const std::scoped_lock lock(capture_mutex);
-    if (newest_capture && level <= newest_capture->highest_) {
-      newest_capture->lines_.emplace_back(message);
-      return;
-    }
+  if (newest_capture && level >= Level::info && level <= newest_capture->highest_) {
+    newest_capture->lines_.emplace_back(message);
+  } else {
+    logger().log(convert(level), message);
   }
-  logger().log(convert(level), message);
 }
 
-Capture::Capture(Level highest) : highest_(highest) {
-  const std::scoped_lock lock(capture_mutex);
-  outer_ = std::exchange(newest_capture, this);
-}
+Capture::Capture(Level highest) : highest_(highest), outer_(std::exchange(newest_capture, this)) {}
 
-Capture::~Capture() {
-  const std::scoped_lock lock(capture_mutex);
-  newest_capture = outer_;
-}
-
-std::vector<std::string> Capture::lines() const {
-  const std::scoped_lock lock(capture_mutex);
-  return lines_;
-}
+Capture::~Capture() { newest_capture = outer_; }
 
 std::string bytes(double count) {
   if (std::abs(count) < 1024) return fmt::format("{:.0f} B", count);

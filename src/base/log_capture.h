@@ -7,8 +7,8 @@
 
 namespace quire::log {
 
-// While it lives, the lines from `info` up to `highest` come here in place of the log, whatever the log's level is and
-// whichever thread writes them. Of several, the newest gets them, and they must end in reverse order.
+// While it lives, this thread's lines from `info` up to `highest` come here in place of the log, whatever the log's
+// level is. Of nested ones, only the innermost gets any.
 class Capture {
  public:
   explicit Capture(Level highest);
@@ -16,7 +16,7 @@ class Capture {
   Capture& operator=(const Capture&) = delete;
   ~Capture();
 
-  std::vector<std::string> lines() const;
+  const std::vector<std::string>& lines() const { return lines_; }
 
  private:
   friend void write(Level level, std::string_view message);

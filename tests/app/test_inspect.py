@@ -14,6 +14,7 @@ from support.server import Server
 CPU = ["--device", "cpu"]
 LISTEN = ["--host", "127.0.0.1", "--port", "0"]
 LLAMA_8B = ROOT / "benchmarks/models/llama-3.1-8b-instruct-fp8"
+TERABYTES = {"hidden_size": 2**19, "intermediate_size": 2**20, "head_dim": 64}
 WINDOW = ["--hf-overrides", '{"architectures":["MistralForCausalLM"],"model_type":"mistral","sliding_window":40}']
 
 
@@ -68,10 +69,7 @@ def test_the_cache_figures(quire, app_model):
         (["-q", "quark"], "not quantized"),
         (["--hf-overrides.intermediate_size", 128], "has the shape"),
         (["--hf-overrides.num_hidden_layers", 1], "has no use for"),
-        (
-            ["--load-format", "dummy", "--hf-overrides.intermediate_size", 2**20, "--hf-overrides.hidden_size", 2**18],
-            "weights do not fit",
-        ),
+        (["--load-format", "dummy", "--hf-overrides", json.dumps(TERABYTES)], "weights do not fit"),
         ([*WINDOW, "--disable-sliding-window", "--max-model-len", 41], "window of 40"),
         (["--chat-template", "{% if %}"], "template"),
         (["--ssl-certfile", "absent.pem"], "absent.pem"),

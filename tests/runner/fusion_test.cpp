@@ -147,12 +147,13 @@ class Fusions : public OnDevice {
           EXPECT_EQ(after - before, sites * checkpoint.config().layers) << tokens << " tokens";
         }
 
-        // Unfused, a value is rounded to the model's type on its way to FP8, which moves a few to the next code.
+        // Unfused, a value is rounded to the model's type on its way to FP8, which moves a few to the next code. The
+        // CPU rounds so when fused too.
         const std::vector<float> actual = logits(checkpoint, unfused);
         const double change = relative_error(expected, actual);
         fmt::print("{}, {} off: logits move by {:.2e}; FP8 moves them by {:.2e}\n", tier, fusion.name, change,
                    fp8_error);
-        EXPECT_LE(change, GetParam().dtype == DType::f32 || input == ActFormat::wide ? 0 : fp8_error);
+        EXPECT_LE(change, tier == KernelTier::cpu || input == ActFormat::wide ? 0 : fp8_error);
         EXPECT_LE(relative_error(original, actual), 1.1 * fp8_error);
       }
     }
