@@ -50,6 +50,16 @@ def test_the_report_is_what_serve_logs(quire, app_model, flags):
     assert re.search(f'block_size="{size}".*num_gpu_blocks="{blocks}"', metrics)
 
 
+def test_flags_reach_the_layers(quire, app_model):
+    def report(*flags):
+        return quire.output("inspect", app_model, *CPU, "-q", "fp8", "--kv-cache-dtype", "fp8_e5m2", *flags)
+
+    assert re.search(r"self_attn \[0-1\]: .*fp8_e5m2 cache.*bfloat16 queries", report("--query-dtype", "model"))
+    assert "fp8_e4m3 queries" in report("--query-dtype", "fp8")
+    unfused = report("-cc.pass_config.enable_fusion=false")
+    assert "fuse_attn_quant true, fuse_norm_quant false, fuse_act_quant false" in unfused
+
+
 def test_the_cache_figures(quire, app_model):
     # A token has a key and a value of 64 in each of two layers.
     for cache, size in (("auto", 2), ("fp8", 1), ("fp8_e5m2", 1)):
