@@ -44,3 +44,12 @@ def test_the_shape_check_tells_right_from_wrong(script, tmp_path):
     assert script(accuracy_shape, *arguments) == (0, ["ok", "ok"])
     wrong = """--flags=--hf-overrides '{"rope_theta": 1000}'"""
     assert script(accuracy_shape, *arguments, wrong) == (1, ["FAILED", "FAILED"])
+
+
+def test_the_bounds_on_what_a_cache_adds_tell_right_from_wrong(script, quire):
+    folder = quire.save(tiny_model("llama3", rope_theta=1e6))
+    arguments = [folder, "--text", quire.text, "--paths", "prefill", "--dtype", "float16", "--jobs", 2, "--precisions"]
+    assert script(accuracy, *arguments, "cache", "bias-cache") == (0, ["ok"] * 4)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(accuracy.PRECISIONS["cache"], "flags", ["--kv-cache-dtype", "fp8_e5m2", "-q", "fp8"])
+        assert script(accuracy, *arguments, "cache") == (1, ["ok", "FAILED"])
