@@ -185,7 +185,8 @@ FORMATS: dict[str, dict[str, Callable[[Job], nn.Module]]] = {
         "quark-tensor-kv": partial(quark, scheme="fp8", kv_cache_scheme="fp8", attention_scheme="fp8"),
         "quark-channel": partial(quark, scheme="ptpc_fp8"),
         "quark-fnuz": quark_fnuz,
-        "fp8-tensor-kv": partial(quark, scheme="fp8", kv_cache_scheme="fp8", export="fp8"),
+        # This export stores scales for the cache, but takes its rounding out of the model.
+        "fp8-tensor": partial(quark, scheme="fp8", kv_cache_scheme="fp8", export="fp8"),
     },
     "transformers": {"fp8-block": fine_grained},
 }
