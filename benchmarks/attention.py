@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Run time_attention, then cuDNN's causal prefill in BF16 on the same card, and print the ratios. Needs torch with CUDA."""
+"""Run time_attention, then cuDNN's causal BF16 prefill on the same card, and print the ratios. Needs CUDA torch."""
 
 import argparse
 import re

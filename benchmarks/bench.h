@@ -49,7 +49,10 @@ class Bench {
 
   Buffer random_buffer(DType type, int64_t count) {
     Buffer buffer = backend_->allocate(count * size_of(type));
-    backend_->upload(buffer.data(), random_bytes(type, count).data(), buffer.bytes());
+    const std::vector<std::byte> piece = random_bytes(type, std::min<int64_t>(count, 16'000'057));
+    for (int64_t done = 0; done < buffer.bytes(); done += std::ssize(piece)) {
+      backend_->upload(buffer.as<std::byte>() + done, piece.data(), std::min(std::ssize(piece), buffer.bytes() - done));
+    }
     return buffer;
   }
 

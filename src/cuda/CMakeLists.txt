@@ -23,7 +23,7 @@ endforeach()
 
 # The sm90 tier: Hopper's own kernels, and those of the others that gain from its FP8 conversions.
 file(GLOB sm90_sources CONFIGURE_DEPENDS sm90/*.cu)
-add_library(quire_cuda_sm90 OBJECT ${sm90_sources} common/activations.cu common/rope.cu sm80/decode.cu)
+add_library(quire_cuda_sm90 OBJECT ${sm90_sources} common/activations.cu common/rope.cu)
 set_target_properties(quire_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_compile_definitions(quire_cuda_sm90 PRIVATE QUIRE_TIER=sm90)
 target_include_directories(quire_cuda_sm90 PRIVATE "${PROJECT_BINARY_DIR}/visible/cuda")

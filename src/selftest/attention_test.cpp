@@ -251,11 +251,8 @@ TEST_P(UntypedOps, AttendF4LongSumsKeepFloat32) {
   constexpr double kAllowed = 0.005;
   constexpr int kLong = 128 * 1024;
   const AttentionDesc desc = {4, 1, 128, DType::bf16, DType::e4m3, 64, 0, true};
-  if (may_refuse(backend(), desc)) {
-    EXPECT_THROW(backend().select(desc), Error) << "this tier has FP8 queries now, so their sums need testing";
-    return;
-  }
-  const auto short_sums = gpu() ? cuda::make_backend({.tier = KernelTier::sm90, .short_sums = true}) : nullptr;
+  const auto short_sums =
+      backend().info().tier == KernelTier::sm90 ? cuda::make_backend({.short_sums = true}) : nullptr;
   AttentionData data;
   const auto attend_on = [&](Backend& device) {
     AttentionRig rig(device, true);

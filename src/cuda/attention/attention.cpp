@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <numbers>
+#include <utility>
 
 #include "base/error.h"
 #include "cuda/attention/plan.h"
@@ -71,12 +72,13 @@ int64_t Attention::workspace(const AttentionDesc& layer, int seqs, int tokens) c
   return Plan(layer, {.seqs = seqs, .tokens = tokens, .max_query = tokens}, processors_, nullptr).bytes;
 }
 
-void Attention::plan(const PlanAttentionArgs& args) const {
+void Attention::plan(const PlanAttentionArgs& args) {
+  just_planned_ = true;
   launch_plan(Plan(args.layer, args.batch, processors_, args.workspace), args.batch, Pages(args.layer, nullptr),
               stream_);
 }
 
-void Attention::attend(const AttendArgs& args) const {
+void Attention::attend(const AttendArgs& args) {
   const AttentionDesc& layer = args.layer;
   const ActFormat format = args.out.format;
   const CacheLayer scales = is_fp8(layer.cache_dtype) ? args.cache : CacheLayer{};
@@ -104,7 +106,7 @@ void Attention::attend(const AttendArgs& args) const {
   }
   multiplies_fp8(layer) ? sm90::launch_fp8_prefill(layer, params, processors_, short_sums_, stream_)
                         : sm90::launch_prefill(layer, params, processors_, stream_);
-  sm90::launch_decode(layer, params, stream_);
+  sm90::launch_decode(layer, params, !std::exchange(just_planned_, false), stream_);
 }
 
 }  // namespace quire::cuda

@@ -21,14 +21,14 @@ class Attention {
   AttentionChoice select(AttentionDesc layer) const;
   int64_t workspace(const AttentionDesc& layer, int seqs, int tokens) const;
 
-  void plan(const PlanAttentionArgs& args) const;
+  void plan(const PlanAttentionArgs& args);
 
   // Not where a scale depends on several heads, which different blocks compute.
   static bool can_write(const AttentionDesc& layer, ActFormat format) {
     return format.kind == ActFormat::fp8_group ? layer.head_size % kScaleGroup == 0
                                                : format.kind != ActFormat::fp8_token;
   }
-  void attend(const AttendArgs& args) const;
+  void attend(const AttendArgs& args);
 
  private:
   bool multiplies_fp8(const AttentionDesc& layer) const;
@@ -37,6 +37,7 @@ class Attention {
   bool sm90_;
   bool short_sums_;
   cudaStream_t stream_;
+  bool just_planned_ = true;  // the kernel ahead of the next `attend` may be the one that writes its plan
 };
 
 }  // namespace quire::cuda

@@ -9,10 +9,7 @@ constexpr int kRoundKeys = 64;
 constexpr int kStartRounds = 2;  // what starting an item costs
 constexpr int kMinShare = 12;    // below this, merging costs more than splitting saves
 
-#ifndef X_L2
-#define X_L2 16
-#endif
-constexpr int64_t kSharedKeyBytes = X_L2 << 20;  // of keys and values that stay in L2 while all blocks read them
+constexpr int64_t kSharedKeyBytes = 16 << 20;  // of keys and values that stay in L2 while all blocks read them
 
 // The start of the run or block that holds the first key seen from `position`.
 __device__ int window_start(const Plan& plan, int position, int multiple) {

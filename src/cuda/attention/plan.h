@@ -25,9 +25,6 @@ inline constexpr int kRunKeys = 16;  // a run: keys that always lie in one page
 constexpr int padded_size(int head_size) { return head_size <= 64 ? 64 : head_size <= 128 ? 128 : 256; }
 
 constexpr bool is_compiled([[maybe_unused]] int padded_size, [[maybe_unused]] DType cache) {
-#ifdef X_BENCH
-  return padded_size == 128 && (cache == DType::e4m3 || cache == DType::bf16);
-#endif
 #ifdef QUIRE_ONE_VARIANT
   return padded_size == 128 && cache == DType::e4m3;
 #else
@@ -35,11 +32,8 @@ constexpr bool is_compiled([[maybe_unused]] int padded_size, [[maybe_unused]] DT
 #endif
 }
 
-#ifndef X_BLOCKS
-#define X_BLOCKS 3
-#endif
 // On a multiprocessor; what registers and shared memory allow.
-constexpr int decode_blocks(int head_size) { return head_size <= 128 ? X_BLOCKS : 2; }
+constexpr int decode_blocks(int head_size) { return head_size <= 128 ? 3 : 2; }
 
 // Some rows of one sequence against some of its keys. One thread block runs it for each KV head.
 struct alignas(16) Item {
@@ -113,14 +107,15 @@ struct AttendParams {
 
 void launch_plan(const Plan& plan, const Batch& batch, const Pages& pages, cudaStream_t stream);
 
-// Each tier's kernels. Memory bounds decode on any GPU, so it has one source, compiled for each.
+// Each tier's kernels.
 namespace sm80 {
 void launch_decode(const AttentionDesc& layer, const AttendParams& params, cudaStream_t stream);
 void launch_prefill(const AttentionDesc& layer, const AttendParams& params, cudaStream_t stream);
 }  // namespace sm80
 
 namespace sm90 {
-void launch_decode(const AttentionDesc& layer, const AttendParams& params, cudaStream_t stream);
+// With `early` it may start, and read the plan, before the kernel ahead of it has ended.
+void launch_decode(const AttentionDesc& layer, const AttendParams& params, bool early, cudaStream_t stream);
 void launch_prefill(const AttentionDesc& layer, const AttendParams& params, int processors, cudaStream_t stream);
 // For FP8 queries and an FP8 cache, with a padded size of 128. For `short_sums`, see Options.
 void launch_fp8_prefill(const AttentionDesc& layer, const AttendParams& params, int processors, bool short_sums,

@@ -12,7 +12,8 @@ namespace quire::cuda {
 
 inline constexpr float kNoScore = -1e30F;  // finite, so that a row that has seen no key makes no NaN
 
-template <int kTiles>
+// `kMath` is the type that the weights will be multiplied in.
+template <int kTiles, DType kMath>
 class Softmax {
  public:
   __device__ Softmax(const Task& task, int first_row)
@@ -30,14 +31,9 @@ class Softmax {
   // Turns the scores of the keys from `first` into weights.
   template <int kGroups>
   __device__ void weigh(int first, float (&scores)[kTiles][kGroups][4]) {
-    find_tops(first, scores);
-    exponentiate(scores);
-  }
-
-  // The first half of `weigh`: caps and masks the scores, and finds each row's largest.
-  template <int kGroups>
-  __device__ void find_tops(int first, float (&scores)[kTiles][kGroups][4]) {
     constexpr float kLift = 8;  // weights go up to 2^8, not 1, so that small ones survive float16 and FP8
+    // Float16 has the range and the bits to let a top lag, which spares nearly every `rescale`.
+    constexpr float kSlack = kMath == DType::f16 ? 6 : 0;
     const auto at = [&](int row, int i) -> float& { return scores[row / 2][i / 2][row % 2 * 2 + i % 2]; };
     if (params_.cap_scale != 0) {
       // The hardware's own tanh is good to 11 bits, which a cap of 50 would turn into an error of 2% in a weight.
@@ -62,18 +58,16 @@ class Softmax {
     }
 #pragma unroll
     for (int row = 0; row < 2 * kTiles; ++row) {
-      float largest = at(row, 0);
+      float chains[4] = {at(row, 0), at(row, 1), at(row, 2), at(row, 3)};  // a single one would wait on each result
 #pragma unroll
-      for (int i = 1; i < 2 * kGroups; ++i) largest = fmaxf(largest, at(row, i));
-      const float top = fmaxf(top_[row], lane_reduce(largest, Max(), 4) * params_.score_scale - kLift);
+      for (int i = 4; i < 2 * kGroups; ++i) chains[i % 4] = fmaxf(chains[i % 4], at(row, i));
+      const float largest = fmaxf(fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3]));
+      const float wanted = lane_reduce(largest, Max(), 4) * params_.score_scale - kLift;
+      const float top = wanted > top_[row] + kSlack ? wanted : top_[row];
       decay_[row] = fast_exp2(top_[row] - top);
       top_[row] = top;
       weight_[row] *= decay_[row];
     }
-  }
-
-  template <int kGroups>
-  __device__ void exponentiate(float (&scores)[kTiles][kGroups][4]) {
 #pragma unroll
     for (int i = 0; i < 4 * kTiles * kGroups; ++i) {
       const int row = i / (4 * kGroups) * 2 + i % 4 / 2;

@@ -51,9 +51,7 @@ __device__ uint4 convert_queries(uint4 bits, DType type) {
     return F::kMath == DType::f16 ? bits : pack(unpack(bits, DType::f16), F::kMath);
   }
   if (!F::kFp8 || type == DType::f16) return bits;
-  Vec v = unpack(bits, DType::bf16);
-  for (float& x : v.values) x = fabsf(x) > 65504 ? copysignf(65504, x) : x;
-  return pack(v, DType::f16);
+  return {narrow_bf16_pair(bits.x), narrow_bf16_pair(bits.y), narrow_bf16_pair(bits.z), narrow_bf16_pair(bits.w)};
 }
 
 // Neighbouring channels of a row's result.

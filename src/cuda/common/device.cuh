@@ -121,13 +121,9 @@ __device__ inline Scan block_scan(Count value) {
 // True in the last of `blocks` blocks to arrive, which can then read what all of them wrote (past L1: use __ldcg). It
 // leaves `arrivals` at zero for the next launch.
 __device__ inline bool last_to_arrive(int* arrivals, int blocks) {
-  __threadfence();
   __syncthreads();
-  const bool last = threadIdx.x == 0 && atomicAdd(arrivals, 1) == blocks - 1;
-  if (last) {
-    *arrivals = 0;
-    __threadfence();
-  }
+  const bool last = threadIdx.x == 0 && count_in(arrivals) == blocks - 1;
+  if (last) *arrivals = 0;
   return __syncthreads_or(last) != 0;
 }
 
@@ -135,6 +131,7 @@ struct Grid {
   dim3 blocks;
   int64_t threads = 0;
   size_t shared_bytes = 0;
+  bool early = false;  // see `await_previous`
 };
 
 // Whole warps for `work` items, up to `most` threads.
@@ -155,9 +152,11 @@ template <class... Args>
 void run(const char* doing, void (*kernel)(Args...), const Grid& grid, cudaStream_t stream, Args... args) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
   void* pointers[] = {&args...};
-  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid.blocks, dim3(grid.threads), pointers,
-                         grid.shared_bytes, stream),
-        doing);
+  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads),  grid.shared_bytes, stream,
+                                  &early,      grid.early ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers), doing);
 }
 
 }  // namespace quire::cuda

@@ -60,6 +60,7 @@ __device__ void store_any(void* base, int index, DType type, const Vec& v, float
 __global__ void __launch_bounds__(kMostThreads) rope_store_kernel(RopeStoreArgs args, Pages pages, int lanes) {
   __shared__ __align__(16) float cosines[kMaxPairs];
   __shared__ __align__(16) float sines[kMaxPairs];
+  let_next_start();
   const AttentionDesc& layer = args.layer;
   const int64_t token = blockIdx.x;
   const int pieces = layer.head_size / (2 * kVec);

@@ -24,6 +24,9 @@ __device__ T lane_up(T value, int distance) {
   return __shfl_up_sync(kAllLanes, value, distance);
 }
 
+// The shuffle tells the compiler that the warp agrees on it.
+__device__ inline int warp_number() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarp, 0); }
+
 // A word holds two 16-bit numbers, the first in its low half. `type` is f16 or bf16.
 __device__ inline float2 unpack_pair(uint32_t word, DType type) {
   if (type == DType::bf16) return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000U)};
@@ -40,9 +43,29 @@ __device__ inline uint32_t pack_pair(float first, float second, DType type) {
   return word;
 }
 
+// To float16, saturating at 65,504.
+__device__ inline uint32_t narrow_bf16_pair(uint32_t word) {
+  const float2 pair = unpack_pair(word, DType::bf16);
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(pair.y), "f"(pair.x));
+  return word;
+}
+
 // Two E4M3 codes in the low 16 bits. Saturates at 448, and keeps a NaN.
 __device__ inline uint32_t pack_e4m3(float first, float second) {
   return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
+}
+
+__device__ inline uint32_t pack_e4m3(float first, float second, float third, float fourth) {
+#if __CUDA_ARCH__ >= 890
+  uint32_t word = 0;  // in this form the second conversion also merges the halves
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; "
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(word)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return word;
+#else
+  return pack_e4m3(first, second) | pack_e4m3(third, fourth) << 16;
+#endif
 }
 
 // The same for E5M2, which saturates at 57,344.
@@ -52,6 +75,35 @@ __device__ inline uint32_t pack_e5m2(float first, float second) {
 
 __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Adds one and returns the count before. It publishes the writes that this thread has made or waited for, and lets it
+// see those that earlier callers published.
+__device__ inline int count_in(int* counter) {
+  int before = 0;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+  return before;
+}
+
+// From Hopper on, a kernel that was launched early may start once every block of the one before it has called
+// `let_next_start`. Until `await_previous` returns, it must not touch what that one writes, or write what it reads.
+__device__ inline void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void await_previous() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// A hint to bring a multiple of 16 bytes into L2, where there is an instruction for that.
+__device__ inline void prefetch([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
 }
 
 __device__ inline float fast_exp2(float x) {

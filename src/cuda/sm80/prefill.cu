@@ -32,8 +32,7 @@ __global__ void __launch_bounds__(Layout<V>::kThreads, 256 / Layout<V>::kThreads
   const auto stage = [&](int round) { return shared_address(shared) + L::kQueryBytes + round % 2 * L::kStageBytes; };
   const auto first_key = [&](int round) { return task.item.first_key + round * kStageKeys; };
   const auto fetch = [&](int round) {
-    if (warp < L::kRuns)
-      fetch_run<V, copy_async>(task, first_key(round) + warp * kRunKeys, stage(round) + warp * V::kRunBytes);
+    if (warp < L::kRuns) fetch_run<V>(task, first_key(round) + warp * kRunKeys, stage(round) + warp * V::kRunBytes);
     commit_copies();
   };
   fetch(0);

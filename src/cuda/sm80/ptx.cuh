@@ -13,18 +13,6 @@ __device__ inline void copy_async(uint32_t to, const void* from, bool valid) {
                : "memory");
 }
 
-// The same for data that is read once, which should not push the rest out of L2.
-__device__ inline void stream_async(uint32_t to, const void* from, bool valid) {
-  uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-#ifndef X_PREFETCH
-#define X_PREFETCH "128B"
-#endif
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::" X_PREFETCH " [%0], [%1], 16, %2, %3;" ::"r"(to),
-               "l"(from), "r"(valid ? 16 : 0), "l"(policy)
-               : "memory");
-}
-
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's newest `kPending` commits.

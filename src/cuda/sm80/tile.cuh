@@ -5,17 +5,31 @@
 #include "cuda/attention/softmax.cuh"
 #include "cuda/sm80/ptx.cuh"
 
-// What this tier's prefill and decode kernels share: one warp's products with keys and values in shared memory.
+// What this tier's prefill kernel and every tier's decode kernel share: one warp's products with keys and values in
+// shared memory.
 namespace quire::cuda::sm80 {
 
-// An FP8 cache stays FP8 in shared memory and is widened in registers.
-template <class F>
+// An FP8 cache stays FP8 in shared memory and is widened in registers. A run lies there as its keys, then its
+// values. So that eight rows use all banks, they are either padded, or swizzled in panels as the copy engine leaves
+// them.
+template <class F, bool kSwizzled = false>
 struct Variant : F {
   using F::kFp8, F::kHeadSize;
   static constexpr int kSteps = kHeadSize / 16;
   static constexpr int kTokenBytes = kHeadSize * (kFp8 ? 1 : 2);
-  static constexpr int kPitch = kTokenBytes + 16;          // an odd number of 16 bytes, so eight rows use all banks
-  static constexpr int kRunBytes = 2 * kRunKeys * kPitch;  // the keys, then the values
+  static constexpr int kPitch = kSwizzled ? 128 : kTokenBytes + 16;
+  static constexpr int kPanels = kSwizzled ? ceil_div(kTokenBytes, 128) : 1;
+  static constexpr int kPanelBytes = kRunKeys * kPitch;
+  static constexpr int kValuesOffset = kPanels * kPanelBytes;
+  static constexpr int kRunBytes = 2 * kValuesOffset;
+
+  // Where a row's first or second 16 bytes lie; and from such an address, those that are 32 * `pairs` bytes further on.
+  static __device__ uint32_t place(int row, int piece) {
+    return row * kPitch + (kSwizzled ? piece ^ row % 8 : piece) * 16;
+  }
+  static __device__ uint32_t advance(uint32_t address, int pairs) {
+    return kSwizzled ? (address ^ pairs % 4 * 32) + pairs / 4 * kPanelBytes : address + pairs * 32;
+  }
 
   // The first channel of a lane's pair. `ldmatrix` hands a lane four neighbouring FP8 channels; a dot product may take
   // its channels in any order, so queries and outputs follow suit.
@@ -33,17 +47,20 @@ void run_items(const AttendParams& params, int items, cudaStream_t stream) {
   run("launching attention", kKernel, {dim3(items * params.plan.kv_heads), kThreads, kSharedBytes}, stream, params);
 }
 
-// The left operands of Q K^T for 16 rows. Rows past the item's, and padding channels, are zero.
+// The left operands of Q K^T for 16 rows. Rows past the item's repeat its last; padding channels are zero.
 template <class V>
 __device__ void load_queries(const Task& task, int first_row, uint4 (&queries)[V::kSteps]) {
   const int row = first_row + threadIdx.x % kWarp / 4;
-  const int64_t offsets[2] = {task.offset(row), task.offset(row + 8)};
   const auto read_all = [&]<class Pair>(const Pair* pairs) {
+    const auto start = [&](int own) {
+      return pairs + (task.offset(min(own, task.item.rows - 1)) + V::channel(0, 0)) / 2;
+    };
+    const Pair* const rows[2] = {start(row), start(row + 8)};
 #pragma unroll
     for (int step = 0; step < V::kSteps; ++step) {
       const auto read = [&](int half, int pair) -> uint32_t {
-        if (row + 8 * half >= task.item.rows || 16 * step >= task.params.head_size) return 0;
-        return __ldg(pairs + offsets[half] / 2 + V::channel(step, pair) / 2);
+        const bool padding = V::kHeadSize == 128 && step > 4 && 16 * step >= task.params.head_size;
+        return padding ? 0 : rows[half][8 * step + (V::kFp8 ? 1 : 4) * pair];
       };
       queries[step] = {read(0, 0), read(1, 0), read(0, 1), read(1, 1)};
     }
@@ -63,7 +80,7 @@ __device__ void load_queries(const Task& task, int first_row, uint4 (&queries)[V
 
 // A warp starts copying the run from key `first` to shared memory. Keys past the item's become zeros: their slots may
 // hold NaN, which a weight of zero would not remove. So do padding channels.
-template <class V, auto kCopy>
+template <class V>
 __device__ void fetch_run(const Task& task, int first, uint32_t to) {
   constexpr int kPieces = V::kTokenBytes / 16;
   const int lane = threadIdx.x % kWarp;
@@ -76,8 +93,8 @@ __device__ void fetch_run(const Task& task, int first, uint32_t to) {
     const int count = padding ? 0 : task.item.end_key - first - lane / kPieces;
 #pragma unroll
     for (int key = 0; key < kRunKeys; key += kWarp / kPieces) {
-      kCopy(to + key * V::kPitch, keys + ptrdiff_t{key} * token_bytes, key < count);
-      kCopy(to + (kRunKeys + key) * V::kPitch, values + ptrdiff_t{key} * token_bytes, key < count);
+      copy_async(to + key * V::kPitch, keys + ptrdiff_t{key} * token_bytes, key < count);
+      copy_async(to + (kRunKeys + key) * V::kPitch, values + ptrdiff_t{key} * token_bytes, key < count);
     }
   };
   // Only heads of 128 are ever padded. The others' addresses are constants.
@@ -110,14 +127,14 @@ class Sums {
     return {first, {sums[i][at], sums[i][at + 1]}};
   }
 
-  Softmax<kTiles> softmax;
+  Softmax<kTiles, V::kMath> softmax;
 
  private:
   template <int kRuns, class Query>
   __device__ void score(Query query, uint32_t runs, float (&scores)[kTiles][2 * kRuns][4]) const {
     constexpr int kStepsPerLoad = V::kFp8 ? 2 : 1;
     const int lane = threadIdx.x % kWarp;
-    const uint32_t keys = runs + (lane % 8 + lane / 16 * 8) * V::kPitch + lane / 8 % 2 * 16;
+    const uint32_t keys = runs + V::place(lane % 8 + lane / 16 * 8, lane / 8 % 2);
 #pragma unroll
     for (int load = 0; load < V::kSteps / kStepsPerLoad; ++load) {
       uint4 q[kTiles][kStepsPerLoad];
@@ -127,7 +144,7 @@ class Sums {
       }
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        const uint4 k = load_matrices<false>(keys + run * V::kRunBytes + load * 32);
+        const uint4 k = load_matrices<false>(V::advance(keys, load) + run * V::kRunBytes);
         const auto multiply = [&](int step, int eight_keys, uint2 operand) {
 #pragma unroll
           for (int tile = 0; tile < kTiles; ++tile) {
@@ -150,7 +167,7 @@ class Sums {
   template <int kRuns>
   __device__ void accumulate(const float (&weights)[kTiles][2 * kRuns][4], uint32_t runs) {
     const int lane = threadIdx.x % kWarp;
-    const uint32_t values = runs + (kRunKeys + lane % 16) * V::kPitch + lane / 16 * 16;
+    const uint32_t values = runs + V::kValuesOffset + V::place(lane % 16, lane / 16);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       uint4 p[kTiles];
@@ -170,7 +187,7 @@ class Sums {
       };
 #pragma unroll
       for (int load = 0; load < V::kTokenBytes / 32; ++load) {
-        const uint4 v = load_matrices<true>(values + run * V::kRunBytes + load * 32);
+        const uint4 v = load_matrices<true>(V::advance(values, load) + run * V::kRunBytes);
         if constexpr (V::kFp8) {
           multiply_fp8(2 * load, v.x, v.y);
           multiply_fp8(2 * load + 1, v.z, v.w);

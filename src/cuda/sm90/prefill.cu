@@ -4,10 +4,6 @@
 namespace quire::cuda::sm90 {
 namespace {
 
-#ifndef X_SLOTS
-#define X_SLOTS 4
-#endif
-
 // An item's keys and values pass through their ring in the order of use: K0, K1, V0, K2, V1, ...
 template <class F>
 struct WidePath {
@@ -15,82 +11,109 @@ struct WidePath {
   static constexpr int kPieces = F::kHeadSize / kVec;
   static constexpr int kQueryPieces = kPieces;
   static constexpr int kQuerySlots = F::kHeadSize > 128 ? 1 : 2;
-  static constexpr int kCacheSlots = F::kFp8 ? 4 : X_SLOTS;
+  static constexpr int kCacheSlots = F::kFp8 ? 4 : 5;
+  static constexpr int kStagingSlots = 0;
   static constexpr int kCacheBytes = kKeys * kPieces * 16;
   static constexpr int kCacheArrivals = F::kFp8 ? kGroupThreads : 1;
   static constexpr int kProducerRegisters = F::kFp8 ? 72 : 56;
   static constexpr int kKeyGroups = kKeys / 8;
   static constexpr int kChannelGroups = F::kHeadSize / 8;
 
-  __device__ static uint4 load_query(const AttendParams& params, int64_t offset, int piece) {
-    if (piece * kVec >= params.head_size) return {};
-    if (params.q_type != DType::e4m3) return __ldg(static_cast<const uint4*>(params.q) + offset / kVec + piece);
-    const uint2 codes = __ldg(static_cast<const uint2*>(params.q) + offset / kVec + piece);
-    return {codes.x, codes.y};
-  }
-  __device__ static uint4 convert_query(const AttendParams& params, uint4 bits) {
-    return convert_queries<F>(bits, params.q_type);
+  // FP8 queries fill half of their piece, until a consumer widens them.
+  __device__ static void copy_query(const AttendParams& params, uint32_t to, int64_t offset, int piece, bool valid) {
+    valid &= piece * kVec < params.head_size;
+    const int64_t index = valid ? offset / kVec + piece : 0;
+    params.q_type == DType::e4m3 ? copy_async<8>(to, static_cast<const uint2*>(params.q) + index, valid)
+                                 : copy_async<16>(to, static_cast<const uint4*>(params.q) + index, valid);
   }
 
+  // The i-th of a task's tiles.
+  struct Source {
+    __device__ static int count(const Task& task) {
+      return 2 * ceil_div(task.item.end_key - task.item.first_key, kKeys);
+    }
+    __device__ Source(const Task& task, int i)
+        : values(i == count(task) - 1 || (i > 0 && i % 2 == 0)),
+          first(task.item.first_key + (values ? i - 1 : i + 1) / 2 * kKeys) {}
+
+    bool values;
+    int first;
+  };
+
   __device__ static void produce(const Task& task, Producer<WidePath>& producer) {
-    if (!F::kFp8 && threadIdx.x != 0) return;
     const auto& ring = producer.tiles.cache;
-    const int rounds = ceil_div(task.item.end_key - task.item.first_key, kKeys);
+    if constexpr (F::kFp8) {
+      widen_tiles(task, producer);
+    } else if (threadIdx.x == 0) {
 #pragma unroll 1
-    for (int i = 0; i < 2 * rounds; ++i) {
-      const bool values = i == 2 * rounds - 1 || (i > 0 && i % 2 == 0);
-      const int first = task.item.first_key + (values ? (i - 1) / 2 : (i + 1) / 2) * kKeys;
-      const uint32_t slot = producer.passed++;
-      if constexpr (F::kFp8) {
-        widen_tile(task, first, values, ring, slot);
-      } else {
+      for (int i = 0; i < Source::count(task); ++i) {
+        const Source source(task, i);
+        const uint32_t slot = producer.passed++;
         ring.await_empty(slot);
-        producer.template copy_tile<kKeys, kPieces / 8>(task, first, values, ring.tile(slot), ring.full(slot));
+        producer.template copy_tile<kKeys, kPieces / 8>(task, source.first, source.values, ring.tile(slot),
+                                                        ring.full(slot));
       }
     }
   }
 
-  // FP8 goes through registers. A warp takes whole runs. What lies past the sequence or the head becomes zero.
-  template <class CacheRing>
-  __device__ static void widen_tile(const Task& task, int first, bool values, const CacheRing& ring, uint32_t slot) {
+  // FP8 goes through registers. A warp takes whole runs, and loads the next tile's as soon as it has stored this one's.
+  // What lies past the sequence or the head becomes zero.
+  __device__ static void widen_tiles(const Task& task, Producer<WidePath>& producer) {
     constexpr int kRuns = kKeys / kRunKeys / 4;
     constexpr int kLoadRows = kWarp / kPieces;
     constexpr int kLoads = kRunKeys / kLoadRows;
+    const auto& ring = producer.tiles.cache;
     const Pages& pages = task.params.pages;
     const int piece = threadIdx.x % kPieces;
     const int first_row = threadIdx.x / kWarp * kRuns * kRunKeys + threadIdx.x % kWarp / kPieces;
-    const int rows = piece * kVec < pages.token_bytes ? task.item.length - first - first_row : 0;
-    uint2 codes[kRuns * kLoads];
-    const auto load = [&](int token_bytes, bool whole) {
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        const std::byte* from =
-            task.key(first + first_row + kRunKeys * run) + ((values ? pages.values_offset : 0) + piece * kVec);
+    uint2 codes[kRuns][kLoads];
+    const auto load = [&](Source source, int run) {
+      const int first = source.first + first_row + kRunKeys * run;
+      const std::byte* from = task.key(first) + ((source.values ? pages.values_offset : 0) + piece * kVec);
+      const auto load_rows = [&](int token_bytes, int rows) {
 #pragma unroll
         for (int i = 0; i < kLoads; ++i) {
           const auto* address = reinterpret_cast<const uint2*>(from + ptrdiff_t{i} * kLoadRows * token_bytes);
-          codes[run * kLoads + i] = whole || kRunKeys * run + i * kLoadRows < rows ? __ldcg(address) : uint2{};
+          codes[run][i] = i * kLoadRows < rows ? __ldcg(address) : uint2{};
         }
-      }
+      };
+      // The usual tile has constant addresses and no conditions.
+      pages.token_bytes == F::kHeadSize&& source.first + kKeys <= task.item.length
+          ? load_rows(F::kHeadSize, kRunKeys)
+          : load_rows(pages.token_bytes, piece * kVec < pages.token_bytes ? task.item.length - first : 0);
     };
-    // The usual tile has constant addresses and no conditions.
-    pages.token_bytes == F::kHeadSize&& first + kKeys <= task.item.length ? load(F::kHeadSize, true)
-                                                                          : load(pages.token_bytes, false);
-    ring.await_empty(slot);
 #pragma unroll
-    for (int i = 0; i < kRuns * kLoads; ++i) {
-      store_shared(ring.tile(slot) + place<kKeys>(first_row + i * kLoadRows, piece), widen_fp8<F::kCache>(codes[i]));
+    for (int run = 0; run < kRuns; ++run) load(Source(task, 0), run);
+#pragma unroll 1
+    for (int next = 1; next <= Source::count(task); ++next) {
+      const uint32_t slot = producer.passed++;
+      ring.await_empty(slot);
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          // The swizzle repeats every 8 rows. Saying so saves a register for each address.
+          const int row = kRunKeys * run + i * kLoadRows;
+          store_shared(ring.tile(slot) + place<kKeys>(first_row + row % 8, piece) + row / 8 * 1024,
+                       widen_fp8<F::kCache>(codes[run][i]));
+        }
+        if (run == kRuns - 1) {
+          publish_shared();
+          ring.full(slot).arrive();
+        }
+        if (next < Source::count(task)) load(Source(task, next), run);
+      }
     }
-    publish_shared();
-    ring.full(slot).arrive();
   }
 
   // Each round starts the next keys' scores and the last keys' values together, and weighs the former under the latter.
   __device__ static void consume(const Task& task, Consumer<WidePath>& consumer) {
     const auto& ring = consumer.tiles.cache;
     uint32_t& passed = consumer.passed;
-    const uint64_t queries = consumer.queries();
-    Softmax<1> softmax(task, consumer.first_row());
+    const DType q_type = task.params.q_type;
+    const uint64_t queries =
+        consumer.take_queries(q_type != F::kMath, [&](uint4 bits) { return convert_queries<F>(bits, q_type); });
+    Softmax<1, F::kMath> softmax(task, consumer.first_row());
     float sums[1][kChannelGroups][4] = {};
     float scores[1][kKeyGroups][4];
     uint4 weights[kKeyGroups / 2];
@@ -111,14 +134,11 @@ struct WidePath {
     ring.release(passed++);
     softmax.weigh(first, scores);
     pack();
+    ring.await_full(passed);
 
     for (first += kKeys; first < task.item.end_key; first += kKeys, passed += 2) {
-      ring.await_full(passed);
       consumer.await_turn();
       start_scores(scores[0], queries, ring.tile(passed));
-#ifdef X_LATE
-      softmax.rescale(sums);
-#endif
       ring.await_full(passed + 1);
       start_sums(sums[0], weights, ring.tile(passed + 1));
       consumer.pass_turn();
@@ -126,21 +146,19 @@ struct WidePath {
       pin(scores[0]);
       ring.release(passed);
       softmax.weigh(first, scores);
+      pin(scores[0]);
+      // The next round's tile. Its loop stands here to keep the assembler from moving the wait below up over the
+      // softmax.
+      ring.await_full(passed + 2);
       await_products<0>();
       pin(sums[0]);
       pin(scores[0]);
       ring.release(passed + 1);
-#ifndef X_LATE
       softmax.rescale(sums);
-#endif
       pack();
     }
     consumer.release_queries();
-#ifdef X_LATE
-    softmax.rescale(sums);
-#endif
 
-    ring.await_full(passed);
     // The second consumer's turn comes after this.
     if (!F::kFp8 && consumer.number == 0 && first > task.item.length) {
       clear_tail(ring.tile(passed), task.item.length - (first - kKeys));

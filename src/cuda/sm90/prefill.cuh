@@ -4,15 +4,15 @@
 #include <cstdint>
 
 #include "cuda/attention/softmax.cuh"
+#include "cuda/sm90/cache_map.cuh"
 #include "cuda/sm90/ring.cuh"
-#include "cuda/sm90/tensor_map.h"
 
 // The frame of attention for many rows on Hopper. A block stays on its multiprocessor and takes task after task. One
 // warpgroup produces tiles in shared memory; two consume them, 64 rows each, taking turns so that one's softmax runs
 // under the other's products.
 //
-// A Path gives the rest: the sizes of its two rings, `load_query` and `convert_query` for 16 bytes of a query tile,
-// `produce` for a task's keys and values, and `consume`.
+// A Path gives the rest: the sizes of its rings, `copy_query` for one piece of a query tile, `produce` for a task's
+// keys and values, and `consume`.
 namespace quire::cuda::sm90 {
 
 inline constexpr int kConsumers = 2;
@@ -31,24 +31,33 @@ __device__ inline void sync_group() {
   sync_threads(kTurnBarrier + kConsumers + threadIdx.x / kGroupThreads, kGroupThreads);
 }
 
+// A task, as the producer hands it on with its queries.
+struct Order {
+  Item item;
+  int kv_head;  // negative ends the kernel
+};
+
 template <class Path>
 struct Tiles {
   static constexpr int kQueryBytes = kPrefillRows * Path::kQueryPieces * 16;
-  static constexpr int kAllTileBytes = Path::kQuerySlots * kQueryBytes + Path::kCacheSlots * Path::kCacheBytes;
-  static constexpr int kBarrierBytes = (Path::kQuerySlots + Path::kCacheSlots) * 16;
-  static constexpr int kBytes = kAllTileBytes + kBarrierBytes + Path::kQuerySlots * sizeof(int);
+  static constexpr int kStagingBytes = Path::kCacheBytes / 2;
+  static constexpr int kAllTileBytes =
+      Path::kQuerySlots * kQueryBytes + Path::kCacheSlots * Path::kCacheBytes + Path::kStagingSlots * kStagingBytes;
+  static constexpr int kBarrierBytes = (Path::kQuerySlots + Path::kCacheSlots + Path::kStagingSlots) * 16;
+  static constexpr int kBytes = kAllTileBytes + kBarrierBytes + Path::kQuerySlots * sizeof(Order);
 
   __device__ explicit Tiles(std::byte* shared)
       : queries{shared_address(shared), shared_address(shared) + kAllTileBytes},
         cache{queries.tiles + Path::kQuerySlots * kQueryBytes, queries.barriers + Path::kQuerySlots * 16},
-        tasks(reinterpret_cast<int*>(shared + kAllTileBytes + kBarrierBytes)) {}
+        staging{cache.tiles + Path::kCacheSlots * Path::kCacheBytes, cache.barriers + Path::kCacheSlots * 16},
+        orders(reinterpret_cast<Order*>(shared + kAllTileBytes + kBarrierBytes)) {}
 
-  // The number of the task whose queries these are; one past the last task ends the kernel.
-  __device__ int& task(uint32_t count) const { return tasks[count % Path::kQuerySlots]; }
+  __device__ Order& order(uint32_t count) const { return orders[count % Path::kQuerySlots]; }
 
   Ring<Path::kQuerySlots, kQueryBytes> queries;
   Ring<Path::kCacheSlots, Path::kCacheBytes> cache;
-  int* tasks;
+  Ring<Path::kStagingSlots, kStagingBytes> staging;  // the producer's own; only `full` is used
+  Order* orders;
 };
 
 // One consuming warpgroup.
@@ -58,14 +67,26 @@ struct Consumer {
   __device__ void pass_turn() const { arrive_threads(kTurnBarrier + 1 - number, kConsumers * kGroupThreads); }
 
   __device__ int first_row() const { return number * kConsumerRows + threadIdx.x % kGroupThreads / kWarp * 16; }
-  __device__ uint64_t queries() const {
-    return describe(tiles.queries.tile(tasks_done) + place<kPrefillRows>(number * kConsumerRows, 0), 0);
+  // Returns the descriptor of this warpgroup's queries, once `convert` has been applied to each piece if `needed`.
+  template <class Convert>
+  __device__ uint64_t take_queries(bool needed, Convert convert) const {
+    const uint32_t tile = tiles.queries.tile(tasks_done) + place<kPrefillRows>(number * kConsumerRows, 0);
+    if (needed) {
+#pragma unroll
+      for (int i = 0; i < Path::kQueryPieces / 2; ++i) {
+        const uint32_t piece = tile + place<kPrefillRows>(i % 4 * 16, i / 4 * 8) + threadIdx.x % kGroupThreads * 16;
+        store_shared(piece, convert(load_shared<uint4>(piece)));
+      }
+    }
+    publish_shared();
+    if (needed) sync_group();
+    return describe(tile, 0);
   }
   __device__ void release_queries() const { tiles.queries.release(tasks_done); }
 
   // `sums(half, i)` gives the i-th of a row's kCount Channels in this lane.
-  template <int kCount, class Sums>
-  __device__ void write(const Task& task, const Softmax<1>& softmax, Sums sums) const {
+  template <int kCount, DType kMath, class Sums>
+  __device__ void write(const Task& task, const Softmax<1, kMath>& softmax, Sums sums) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       task.write_row<4, kCount>(first_row() + 8 * half + threadIdx.x % kWarp / 4, softmax.top(half),
@@ -74,13 +95,12 @@ struct Consumer {
   }
 
   __device__ void run(const AttendParams& params) {
-    const int tasks = Task::prefill_count(params);
     if (number == kConsumers - 1) pass_turn();
     for (;; ++tasks_done) {
       tiles.queries.await_full(tasks_done);
-      const int task = tiles.task(tasks_done);
-      if (task >= tasks) break;
-      Path::consume(Task::prefill(params, task), *this);
+      const Order order = tiles.order(tasks_done);
+      if (order.kv_head < 0) break;
+      Path::consume({params, order.kv_head, order.item}, *this);
     }
     if (number == 0) await_turn();  // takes up the last pass
   }
@@ -100,8 +120,7 @@ struct Producer {
     full.arrive_expecting(kKeys * kPanels * 128);
 #pragma unroll 1
     for (int row = 0; row < kKeys; row += block_tokens) {
-      const int slab = task.block(first + row) * task.params.plan.kv_heads + task.kv_head;
-      const int source = (2 * slab + (values ? 1 : 0)) * block_tokens + ((first + row) & (block_tokens - 1));
+      const int source = key_row(task, first + row) + (values ? block_tokens : 0);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         copy_box(to + place<kKeys>(row, 8 * panel), pages, 128 * panel, source, full);
@@ -109,48 +128,56 @@ struct Producer {
     }
   }
 
-  // The packed rows have no single stride, so threads copy them. Rows past the item's repeat its last.
+  // The packed rows have no single stride, so threads copy them. Rows past the item's become zeros.
   __device__ static void copy_queries(const Task& task, uint32_t tile) {
     constexpr int kStride = kGroupThreads / Path::kQueryPieces;
-    constexpr int kBatch = 4;
+    const AttendParams& params = task.params;
+    const int group = params.plan.group;
     const int piece = threadIdx.x % Path::kQueryPieces;
-#pragma unroll 1
-    for (int row = threadIdx.x / Path::kQueryPieces; row < kPrefillRows; row += kBatch * kStride) {
-      uint4 q[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        q[i] = Path::load_query(task.params, task.offset(min(row + i * kStride, task.item.rows - 1)), piece);
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        store_shared(tile + place<kPrefillRows>(row + i * kStride, piece), Path::convert_query(task.params, q[i]));
-      }
+    const int first_row = threadIdx.x / Path::kQueryPieces;
+    // From one row to this thread's next, and what leaving the group of heads adds to that.
+    const int step = (kStride / group * params.heads + kStride % group) * params.head_size;
+    const int wrap = (params.heads - group) * params.head_size;
+    int64_t offset = task.offset(first_row);
+    int head = (task.item.first_row + first_row) % group;
+#pragma unroll 4
+    for (int row = first_row; row < kPrefillRows; row += kStride) {
+      Path::copy_query(params, tile + place<kPrefillRows>(row, piece), offset, piece, row < task.item.rows);
+      head += kStride % group;
+      offset += head < group ? step : step + wrap;
+      head -= head < group ? 0 : group;
     }
-    publish_shared();
   }
 
   __device__ void run(const AttendParams& params) {
     const int tasks = Task::prefill_count(params);
     for (uint32_t count = 0;; ++count) {
-      tiles.queries.await_empty(count);
+      Order order{.kv_head = -1};
       if (threadIdx.x == 0) {
         // Each task that runs draws once, so the counter wraps to zero with the last.
-        tiles.task(count) = count == 0 ? blockIdx.x : gridDim.x + atomicInc(&params.plan.counts->taken, tasks - 1);
+        const int number = count == 0 ? blockIdx.x : gridDim.x + atomicInc(&params.plan.counts->taken, tasks - 1);
+        if (number < tasks) {
+          const Task task = Task::prefill(params, number);
+          order = {task.item, task.kv_head};
+        }
       }
+      tiles.queries.await_empty(count);
+      if (threadIdx.x == 0) tiles.order(count) = order;
       sync_group();
-      const int number = tiles.task(count);
-      if (number >= tasks) return tiles.queries.full(count).arrive();
+      order = tiles.order(count);
+      const Barrier full = tiles.queries.full(count);
+      if (order.kv_head < 0) return full.arrive();
 
-      const Task task = Task::prefill(params, number);
+      const Task task{params, order.kv_head, order.item};
       copy_queries(task, tiles.queries.tile(count));
-      tiles.queries.full(count).arrive();
+      full.expect_copies();
+      full.arrive();
       Path::produce(task, *this);
       __syncwarp();
     }
   }
 
   const Tiles<Path>& tiles;
-  // The cache as one tall matrix with a row for each key or value.
   const CUtensorMap& pages;
   uint32_t passed = 0;  // slots of the cache's ring
 };
@@ -164,12 +191,12 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
     constexpr int kConsumerWarps = kConsumers * kGroupThreads / kWarp;
     tiles.queries.init(kGroupThreads, kConsumerWarps);
     tiles.cache.init(Path::kCacheArrivals, kConsumerWarps);
+    if constexpr (Path::kStagingSlots > 0) tiles.staging.init(1, 1);
     publish_shared();
   }
   __syncthreads();
 
-  // The shuffle tells the compiler that a warp agrees on it.
-  const int group = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kGroupThreads, 0);
+  const int group = warp_number() / (kGroupThreads / kWarp);
   if (group == 0) {
     give_registers<Path::kProducerRegisters>();
     Producer<Path>{tiles, pages}.run(params);
@@ -183,11 +210,7 @@ template <class Path>
 void run_prefill(const AttendParams& params, int processors, cudaStream_t stream) {
   const int blocks = std::min(processors, params.plan.max_prefill * params.plan.kv_heads);
   if (blocks == 0) return;
-  const Pages& pages = params.pages;
-  // A pass of padding alone may come without a cache.
-  const CUtensorMap map = pages.base ? map_matrix(pages.base, INT32_MAX, pages.token_bytes,
-                                                  std::min(1 << pages.block_shift, int{Path::kKeys}))
-                                     : CUtensorMap{};
+  const CUtensorMap map = map_cache(params.pages, std::min(1 << params.pages.block_shift, int{Path::kKeys}));
   allow_shared_bytes<prefill_kernel<Path>, Tiles<Path>::kBytes>();
   run("launching attention", prefill_kernel<Path>, {dim3(blocks), kPrefillThreads, Tiles<Path>::kBytes}, stream, params,
       map);

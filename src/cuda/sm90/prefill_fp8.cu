@@ -5,10 +5,6 @@
 namespace quire::cuda::sm90 {
 namespace {
 
-#ifndef X_TURN
-#define X_TURN 1
-#endif
-
 // A slot of the ring is a tile of keys, then their values transposed, since an FP8 product reads both sides along the
 // dimension that it sums over. Any order of keys and channels will do, so the cheapest ones are taken:
 // - A run's keys lie in the order in which lanes hold their weights: 0, 1, 8, 9, 2, 3, 10, 11, ...
@@ -20,45 +16,56 @@ struct Fp8Path {
   static constexpr int kQueryPieces = kHeadSize / 16;
   static constexpr int kQuerySlots = 2;
   static constexpr int kCacheSlots = 4;
+  static constexpr int kStagingSlots = 3;  // values, before they are transposed
   static constexpr int kTileBytes = kKeys * kHeadSize;
   static constexpr int kCacheBytes = 2 * kTileBytes;
   static constexpr int kCacheArrivals = kGroupThreads + 1;
   static constexpr int kProducerRegisters = 88;
   static constexpr int kGroups = 16;  // of 8 keys, or channels
 
-  __device__ static uint4 load_query(const AttendParams& params, int64_t offset, int piece) {
-    return piece * 16 < params.head_size ? __ldg(static_cast<const uint4*>(params.q) + offset / 16 + piece) : uint4{};
+  __device__ static void copy_query(const AttendParams& params, uint32_t to, int64_t offset, int piece, bool valid) {
+    valid &= piece * 16 < params.head_size;
+    copy_async<16>(to, static_cast<const uint4*>(params.q) + (valid ? offset / 16 + piece : 0), valid);
   }
-  __device__ static uint4 convert_query(const AttendParams& /*params*/, uint4 bits) { return bits; }
 
   // A warp takes two runs of values, and a lane four channels of them.
   __device__ static void produce(const Task& task, Producer<Fp8Path>& producer) {
     const auto& ring = producer.tiles.cache;
-    const Pages& pages = task.params.pages;
+    const auto& staging = producer.tiles.staging;
     const int lane = threadIdx.x % kWarp;
     const int first_run = threadIdx.x / kWarp * 2;
+    const auto stage = [&](int first, uint32_t slot) {
+      if (threadIdx.x == 0 && first < task.item.end_key) {
+        producer.template copy_tile<kKeys, 1>(task, first, true, staging.tile(slot), staging.full(slot));
+      }
+      __syncwarp();
+    };
+#pragma unroll 1
+    for (int i = 0; i < kStagingSlots; ++i) stage(task.item.first_key + i * kKeys, producer.passed + i);
+
 #pragma unroll 1
     for (int first = task.item.first_key; first < task.item.end_key; first += kKeys) {
-      const int keys = 4 * lane < pages.token_bytes ? task.item.length - first - first_run * kRunKeys : 0;
-      uint32_t words[2][kRunKeys];
-      const auto load = [&](int token_bytes, bool whole) {
-#pragma unroll
-        for (int run = 0; run < 2; ++run) {
-          const std::byte* from = task.key(first + (first_run + run) * kRunKeys) + (pages.values_offset + 4 * lane);
-#pragma unroll
-          for (int key = 0; key < kRunKeys; ++key) {
-            const auto* address = reinterpret_cast<const uint32_t*>(from + ptrdiff_t{key} * token_bytes);
-            words[run][key] = whole || run * kRunKeys + key < keys ? __ldcg(address) : 0;
-          }
-        }
-      };
-      // The usual tile has constant addresses and no conditions.
-      pages.token_bytes == kHeadSize&& first + kKeys <= task.item.length ? load(kHeadSize, true)
-                                                                         : load(pages.token_bytes, false);
-
       const uint32_t slot = producer.passed++;
+      const uint32_t from = staging.tile(slot) + place<kKeys>(first_run * kRunKeys, 0) + lane % 4 * 4;
+      uint32_t words[2][kRunKeys];
+      staging.await_full(slot);
+#pragma unroll
+      for (int key = 0; key < 2 * kRunKeys; ++key) {
+        words[key / kRunKeys][key % kRunKeys] = load_shared<uint32_t>(from + place<kKeys>(key, lane / 4));
+      }
+      // Slots past the sequence's end may hold NaN, which a weight of zero would not remove.
+      if (const int keys = task.item.length - first - first_run * kRunKeys; keys < 2 * kRunKeys) {
+#pragma unroll
+        for (int key = 0; key < 2 * kRunKeys; ++key) {
+          if (key >= keys) words[key / kRunKeys][key % kRunKeys] = 0;
+        }
+      }
+      sync_group();
+      stage(first + kStagingSlots * kKeys, slot);
+
       ring.await_empty(slot);
-      if (threadIdx.x == 0) producer.template copy_tile<kKeys, 1>(task, first, false, ring.tile(slot), ring.full(slot));
+      if (threadIdx.x == kWarp)
+        producer.template copy_tile<kKeys, 1>(task, first, false, ring.tile(slot), ring.full(slot));
       __syncwarp();
 #pragma unroll
       for (int run = 0; run < 2; ++run) store_transposed(words[run], ring.tile(slot) + kTileBytes, first_run + run);
@@ -90,8 +97,8 @@ struct Fp8Path {
   // The exponentials bound this path, so they are what the consumers take turns at.
   __device__ static void consume(const Task& task, Consumer<Fp8Path>& consumer) {
     const auto& ring = consumer.tiles.cache;
-    const uint64_t queries = consumer.queries();
-    Softmax<1> softmax(task, consumer.first_row());
+    const uint64_t queries = consumer.take_queries(false, [](uint4 bits) { return bits; });
+    Softmax<1, DType::e4m3> softmax(task, consumer.first_row());
     float sums[1][kGroups][4] = {};
 
     for (int first = task.item.first_key; first < task.item.end_key; first += kKeys) {
@@ -106,25 +113,17 @@ struct Fp8Path {
         multiply_fp8<DType::e4m3, kCache>(tile[0], queries + uint64_t{2} * step, keys + uint64_t{2} * step, step > 0);
       }
       commit_products();
-      if (X_TURN == 1) consumer.await_turn();
       await_products<0>();
       pin(tile[0]);
 
-#if X_TURN == 2
-      softmax.find_tops(first, tile);
       consumer.await_turn();
-      pin(tile[0]);
-      softmax.exponentiate(tile);
-#else
       softmax.weigh(first, tile);
-#endif
       uint4 weights[4];
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
         const auto four = [&](int group, int at) {
           const auto& s = tile[0];
-          return __byte_perm(pack_e4m3(s[group][at], s[group][at + 1]),
-                             pack_e4m3(s[group + 1][at], s[group + 1][at + 1]), 0x5410);
+          return pack_e4m3(s[group][at], s[group][at + 1], s[group + 1][at], s[group + 1][at + 1]);
         };
         weights[step] = {four(4 * step, 0), four(4 * step, 2), four(4 * step + 2, 0), four(4 * step + 2, 2)};
       }
@@ -137,7 +136,7 @@ struct Fp8Path {
         multiply_fp8<DType::e4m3, kCache>(target, weights[step], values + uint64_t{2} * step, kShortSums || step > 0);
       }
       commit_products();
-      if (X_TURN != 0) consumer.pass_turn();
+      consumer.pass_turn();
       await_products<0>();
       pin(target);
       ring.release(slot);

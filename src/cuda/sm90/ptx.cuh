@@ -22,6 +22,10 @@ struct Barrier {
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  // Holds the phase open until this thread's `copy_async`s have landed. It is not one of the `arrivals`.
+  __device__ void expect_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
   // Until the phase of this parity has ended. On a new barrier, parity 1 has.
   __device__ void wait(uint32_t parity) const {
     asm volatile(
@@ -33,6 +37,13 @@ struct Barrier {
 
   uint32_t address;
 };
+
+// True in one lane. Under it the compiler gives the copy engine its orders without a loop over lanes.
+__device__ inline bool elect_one() {
+  uint32_t chosen = 0;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(chosen));
+  return chosen != 0;
+}
 
 // Hardware barrier `id`, among `threads` threads.
 __device__ inline void sync_threads(int id, int threads) {
@@ -50,6 +61,21 @@ __device__ inline void store_shared(uint32_t address, uint4 v) {
                : "memory");
 }
 
+template <class T>
+__device__ T load_shared(uint32_t address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
+// Starts a copy of 8 or 16 bytes, or of zeros if not `valid`.
+template <int kBytes>
+__device__ void copy_async(uint32_t to, const void* from, bool valid) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(valid ? 8 : 0) : "memory");
+  }
+}
+
 // Starts copying the map's box at (column, row).
 __device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int column, int row, Barrier done) {
   asm volatile(
@@ -58,6 +84,18 @@ __device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int column,
       "l"(&map), "r"(column), "r"(row), "r"(done.address)
       : "memory");
 }
+
+// The same for data that is read once, which should not push the rest out of L2.
+__device__ inline void stream_box(uint32_t to, const CUtensorMap& map, int column, int row, Barrier done) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, "
+      "%3}], [%4], policy; }" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(done.address)
+      : "memory");
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 template <int kRegisters>
 __device__ void give_registers() {
