@@ -80,7 +80,7 @@ Linear Linear::head(Loader& loader, const std::string& name, const std::string& 
                {config.vocab_size}, false);
   matrices.dequantize();
 
-  if (!stored && !config.tie_word_embeddings) {
+  if (checkpoint.has_weights() && !stored && !config.tie_word_embeddings) {
     log::warning("tie_word_embeddings is false, but the checkpoint has no {}.weight: using the embedding", name);
   } else if (stored && config.tie_word_embeddings && !fp8 && !loader.precision().dry &&
              !same_contents(matrices.shard()[0].values, checkpoint.find(embedding + ".weight"))) {

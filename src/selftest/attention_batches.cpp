@@ -22,7 +22,6 @@ std::vector<AttentionDesc> layers(const Backend& backend, DType dtype) {
               {5, 1, 96, dtype, dtype, 32, 0, true},
               {3, 1, 64, dtype, DType::e5m2, 64}};
   }
-  for (AttentionDesc& desc : result) desc.fp8_queries &= !may_refuse(backend, desc);
   return result;
 }
 
@@ -37,7 +36,7 @@ std::vector<AttentionDesc> every_layer(const Backend& backend, DType dtype) {
                                   .cache_dtype = cache_types(dtype)[types / 2],
                                   .block_tokens = kBlockSizes[(size + types) % kBlockSizes.size()],
                                   .fp8_queries = types % 2 == 1};
-      if (backend.info().gpu ? !may_refuse(backend, desc) : types == size + 1) result.push_back(desc);
+      if (backend.info().gpu || types == size + 1) result.push_back(desc);
     }
   }
   return result;

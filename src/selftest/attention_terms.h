@@ -27,11 +27,6 @@ struct Shape {
 
 constexpr std::array<DType, 3> cache_types(DType dtype) { return {dtype, DType::e4m3, DType::e5m2}; }
 
-// The one refusal that is no failure.
-inline bool may_refuse(const Backend& backend, const AttentionDesc& layer) {
-  return layer.fp8_queries && backend.info().tier == KernelTier::sm80;
-}
-
 // Whether a pool of this size can be had, with room to spare. The CPU pays only for the pages that are touched.
 inline bool has_room(const Backend& backend, int64_t bytes) {
   return !backend.info().gpu || backend.memory().free > bytes + (int64_t{1} << 29);

@@ -60,11 +60,7 @@ void AttentionMatrix::run_blocks(Backend& backend, AttentionRig& rig, const Tria
     SupportRow& row = row_of(backend, layer);
     row.refusal = error.what();
     for (const Variant& variant : trial.variants) {
-      if (may_refuse(backend, layer)) {
-        ++row.refused;
-      } else {
-        record({backend, trial, layer, variant}, {.failure = "\n  refused: " + row.refusal});
-      }
+      record({backend, trial, layer, variant}, {.failure = "\n  refused: " + row.refusal});
     }
     return;
   }
@@ -157,7 +153,6 @@ void AttentionMatrix::print_summary() const {
     for (const auto& [size, tally] : row.head_sizes) {
       if (tally.failed > 0) line += fmt::format("; {} failed at head size {}", tally.failed, size);
     }
-    if (row.refused > 0) line += fmt::format(" ({} refused, as this tier may)", row.refused);
     if (row.skipped > 0) line += fmt::format(" ({} skipped: too little free memory)", row.skipped);
     say(line);
   }

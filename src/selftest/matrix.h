@@ -22,9 +22,8 @@ struct Tally {
 struct SupportRow {
   std::string device;
   Tally cases;
-  int refused = 0;  // rightly; a wrong refusal is a failed case
   int skipped = 0;
-  std::string refusal;
+  std::string refusal;    // its cases count as failed
   double wide_error = 0;  // the worst
   double fp8_error = 0;
   std::map<int, Tally> head_sizes;

@@ -81,7 +81,7 @@ TEST(Matrix, ChunksAndFarPagesPassOnTheCpu) {
   EXPECT_EQ(matrix.total().failed, 0);
 }
 
-TEST(Matrix, AWrongRefusalIsAFailure) {
+TEST(Matrix, ARefusalIsAFailure) {
   const auto backend = cpu::make_backend({.threads = 1});
   AttentionMatrix matrix({backend.get()});
   matrix.run(std::vector<Trial>{{"meant to fail", {.layer = {2, 1, 64}, .shapes = {{0, 1}}}, {48}, {{}}}}, false);
@@ -155,7 +155,7 @@ TEST(SupportTable, KeepsOtherTiersAndTheTextAround) {
                           .head_sizes = {{64, {4, 0}}, {80, {4, 1}}},
                           .block_sizes = {{16, {2, 0}}, {32, {2, 0}}, {64, {4, 1}}}};
   SupportTable(path).write({{{"sm90", "FP8", "E4M3"}, row}, {{"sm80", "BF16", "E5M2"}, row}});
-  SupportTable(path).write({{{"sm80", "FP8", "E4M3"}, {.device = "Old", .refused = 3, .refusal = "no FP8"}}});
+  SupportTable(path).write({{{"sm80", "FP8", "E4M3"}, {.device = "Old", .refusal = "no FP8"}}});
   const std::string text = (std::ostringstream() << std::ifstream(path).rdbuf()).str();
   std::filesystem::remove(path);
   EXPECT_TRUE(text.starts_with("before\n<!-- support table: begin -->\n\n| Tier |")) << text;
