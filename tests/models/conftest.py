@@ -56,11 +56,6 @@ class Scorer:
         self.log = result.stdout
         assert result.returncode == 0, self.log
 
-    def skip_without_fp8_queries(self, folder):
-        self.inspect(folder)
-        if "tier sm80" in self.log:
-            pytest.skip("the sm80 tier has no FP8 queries")
-
     def warnings(self):
         return [line for line in self.log.splitlines() if "warn" in line.lower().replace(str(self.folder).lower(), "")]
 

@@ -82,8 +82,6 @@ FORMATS = {"e4m3": FP8_CACHE, "e5m2": E5M2_CACHE, "queries": FP8_QUERIES, "both"
 def test_each_format_matches_the_emulation(quire, kind, head_size):
     scales = cache_scales(q_scale=0.031, k_scale=0.021, v_scale=0.013)
     folder = quire.save(tiny_model("qwen3", rope_theta=1e6, head_dim=head_size).changed(tensors=scales))
-    if "--query-dtype" in FORMATS[kind]:
-        quire.skip_without_fp8_queries(folder)
     assert_loses_no_more_than_rounding(quire, folder, "bfloat16", "decode", FORMATS[kind])
     if quire.device == "cpu":
         assert_rounds_alike(quire, folder, FORMATS[kind])
@@ -186,7 +184,6 @@ def test_calibrated_scales_leave_room_for_the_transform(quire):
         weight = model.tensors[f"model.layers.0.self_attn.{name}.weight"].view(-1, 64, 256)
         weight[:] = weight[:, :1].clone() / 2
     folder = quire.save(model)
-    quire.skip_without_fp8_queries(folder)
 
     reference = load_pretrained(folder)
     scales = {}
