@@ -27,7 +27,7 @@ struct Trial {
 std::vector<Trial> full_product(bool gpu);
 
 // Small single cases with every pair of values of those, soft cap and sinks, and every triple of query type, cache type
-// and head size. Since sm80 refuses FP8 queries, no pair of other values rests on a case that has them.
+// and head size. FP8 queries may take another kernel, so no pair of other values rests on a case that has them.
 std::vector<Trial> pairwise_cover(bool gpu);
 
 // For each query and cache type: a long prompt in chunks, pages past 2^32 bytes, and a context of 128k.

@@ -82,7 +82,10 @@ struct Consumer {
     if (needed) sync_group();
     return describe(tile, 0);
   }
-  __device__ void release_queries() const { tiles.queries.release(tasks_done); }
+  __device__ void release_queries() const {
+    __syncwarp();  // one lane speaks for all, which have read the Order
+    tiles.queries.release(tasks_done);
+  }
 
   // `sums(half, i)` gives the i-th of a row's kCount Channels in this lane.
   template <int kCount, DType kMath, class Sums>
