@@ -1,6 +1,7 @@
 #include <algorithm>
+#include <cstdint>
 
-#include "cuda/common/device.cuh"
+#include "cuda/runtime.h"
 #include "read_bandwidth.h"
 
 namespace quire {
@@ -29,6 +30,12 @@ __global__ void __launch_bounds__(kThreads) read_kernel(uint4* data) {
   if (sum == 1) data->x = sum;  // next to never, but the compiler must keep the loads
 }
 
+void launch(void (*kernel)(uint4*), int blocks, uint4* data) {
+  void* arguments[] = {static_cast<void*>(&data)};
+  cuda::check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, kThreads, arguments, 0, nullptr),
+              "launching a kernel");
+}
+
 }  // namespace
 
 double read_bandwidth() {
@@ -37,7 +44,7 @@ double read_bandwidth() {
   check(cudaMalloc(&memory, kCount * sizeof(uint4)), "allocating memory");
   const cuda::Owned<void*, cudaFree> owner(memory);
   auto* data = static_cast<uint4*>(memory);
-  cuda::run("filling memory", fill_kernel, {dim3(kCount / kThreads), kThreads}, nullptr, data);
+  launch(fill_kernel, kCount / kThreads, data);
 
   const auto make_timer = [] {
     cudaEvent_t event = nullptr;
@@ -50,7 +57,7 @@ double read_bandwidth() {
   check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, 0), "counting multiprocessors");
   double best = 0;
   for (const int blocks : {2 * processors, 4 * processors, 32 * processors, int{kCount / kThreads / kInFlight}}) {
-    const auto read = [&] { cuda::run("reading memory", read_kernel, {dim3(blocks), kThreads}, nullptr, data); };
+    const auto read = [&] { launch(read_kernel, blocks, data); };
     constexpr int kReads = 8;
     read();
     check(cudaEventRecord(start.get()), "recording an event");

@@ -75,14 +75,20 @@ def test_F3_cache_scales_load_in_each_form(quire, scales, source):
     assert [source in text and "key offsets" in text for text in formats(quire)] == [True, True]
 
 
-FORMATS = {"e4m3": FP8_CACHE, "e5m2": E5M2_CACHE, "queries": FP8_QUERIES, "both": FP8_CACHE + FP8_QUERIES}
+FORMATS = {
+    "e4m3": (*FP8_CACHE, "--query-dtype", "model"),  # or sm90 would use the checkpoint's query scale
+    "e5m2": E5M2_CACHE,
+    "queries": FP8_QUERIES,
+    "both": FP8_CACHE + FP8_QUERIES,
+}
 
 
 @pytest.mark.parametrize(("kind", "head_size"), [("e4m3", 80), ("e5m2", 64), ("queries", 96), ("both", 128)])
 def test_each_format_matches_the_emulation(quire, kind, head_size):
     scales = cache_scales(q_scale=0.031, k_scale=0.021, v_scale=0.013)
     folder = quire.save(tiny_model("qwen3", rope_theta=1e6, head_dim=head_size).changed(tensors=scales))
-    assert_loses_no_more_than_rounding(quire, folder, "bfloat16", "decode", FORMATS[kind])
+    for path in PATHS:
+        assert_loses_no_more_than_rounding(quire, folder, "bfloat16", path, FORMATS[kind])
     if quire.device == "cpu":
         assert_rounds_alike(quire, folder, FORMATS[kind])
 

@@ -1,5 +1,7 @@
 """Holds logits to Transformers with Quire's roundings put in. `quire` is the fixture of tests/models."""
 
+from itertools import pairwise
+
 import torch
 from accuracy_reference import Emulation, Reference
 from accuracy_runs import measure
@@ -18,7 +20,7 @@ def references(quire, folder, dtype, flags):
         fp8_cache="--kv-cache-dtype" in flags,
         quantize="--quantization" in flags,
         e5m2="fp8_e5m2" in flags,
-        fp8_queries="--query-dtype" in flags,
+        fp8_queries=FP8_QUERIES in pairwise(flags),
     )
     return exact, Reference(emulation.model, quire.windows(folder))
 

@@ -186,7 +186,8 @@ __device__ void work(const AttendParams& params, Feed feed) {
   const int run_bytes = kRunKeys * params.pages.token_bytes;
   if (has_work && threadIdx.x * run_bytes < kPrefetchBytes) {
     const int first = task.item.first_key + threadIdx.x / 2 * kRunKeys;
-    if (first < task.item.end_key) prefetch(task.key(first) + threadIdx.x % 2 * params.pages.values_offset, run_bytes);
+    const int offset = threadIdx.x % 2 == 0 ? 0 : params.pages.values_offset;
+    if (first < task.item.end_key) prefetch(task.key(first) + offset, run_bytes);
   }
   await_previous();
   let_next_start();

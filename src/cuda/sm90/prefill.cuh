@@ -82,10 +82,8 @@ struct Consumer {
     if (needed) sync_group();
     return describe(tile, 0);
   }
-  __device__ void release_queries() const {
-    __syncwarp();  // one lane speaks for all, which have read the Order
-    tiles.queries.release(tasks_done);
-  }
+  // Every thread has read the Order, so every thread arrives.
+  __device__ void release_queries() const { tiles.queries.empty(tasks_done).arrive(); }
 
   // `sums(half, i)` gives the i-th of a row's kCount Channels in this lane.
   template <int kCount, DType kMath, class Sums>
@@ -192,7 +190,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   const Tiles<Path> tiles(shared);
   if (threadIdx.x == 0) {
     constexpr int kConsumerWarps = kConsumers * kGroupThreads / kWarp;
-    tiles.queries.init(kGroupThreads, kConsumerWarps);
+    tiles.queries.init(kGroupThreads, kConsumers * kGroupThreads);
     tiles.cache.init(Path::kCacheArrivals, kConsumerWarps);
     if constexpr (Path::kStagingSlots > 0) tiles.staging.init(1, 1);
     publish_shared();

@@ -20,10 +20,10 @@ struct Ring {
     if (threadIdx.x % kWarp == 0) empty(count).arrive();
   }
 
-  __device__ void init(int producers, int consumer_warps) const {
+  __device__ void init(int fillers, int emptiers) const {
     for (int slot = 0; slot < kSlots; ++slot) {
-      full(slot).init(producers);
-      empty(slot).init(consumer_warps);
+      full(slot).init(fillers);
+      empty(slot).init(emptiers);
     }
   }
 
