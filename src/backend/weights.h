@@ -56,7 +56,7 @@ struct Choice {
   // What the kernel takes. It is `layer.input` or, where the device has no kernel for that, something more exact:
   // fp8_group or wide.
   ActFormat input;
-  int64_t bytes = 0;   // at most what `pack` will allocate, and close to it
+  int64_t bytes = 0;   // about what `pack` will allocate, perhaps less a bias
   std::string kernel;  // for the log
 };
 
