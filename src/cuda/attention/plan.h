@@ -65,7 +65,7 @@ struct Plan {
     int workers;
     int prefill;
     int heads_together;  // prefill runs all items for this many KV heads, whose keys fit in L2, before it goes on
-    unsigned taken;      // how many of them a persistent kernel has begun; zero between launches
+    unsigned taken;      // how many tasks a persistent prefill kernel has drawn; zero between launches
   };
 
   static constexpr int kNoWindow = 1 << 30;
