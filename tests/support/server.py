@@ -12,7 +12,9 @@ from pathlib import Path
 
 import openai
 from huggingface_hub import snapshot_download
-from support.build import program
+from support.build import SANITIZER, program
+
+REPLY_SECONDS = 600 if SANITIZER == "thread" else 120  # after which a server counts as hung
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -49,7 +51,7 @@ class Server:
             raise
         self.port = int(port or 0)  # a Unix socket has none
         self.url = f"{scheme}://127.0.0.1:{self.port}"
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=120)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=REPLY_SECONDS)
 
     def _find_address(self):
         assert self.process.poll() is None, f"the server ended with {self.process.returncode}:\n{self.log()}"
@@ -84,7 +86,7 @@ class Server:
         """Returns the status, the headers and the raw body."""
         if body is not None and not isinstance(body, bytes):
             body = json.dumps(body).encode()
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=REPLY_SECONDS)
         try:
             connection.request(method, path, body, {"Content-Type": "application/json"} | (headers or {}))
             reply = connection.getresponse()
