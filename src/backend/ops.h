@@ -8,6 +8,15 @@
 
 // Each op's arguments, and the result that it promises. The caller owns every output. Arithmetic is float32 or wider
 // whatever the storage type. Every row starts on a 16-byte boundary, except those of logits.
+//
+// On a batch-invariant back end, each bit of a token's result depends on that token's own inputs alone: not on the
+// other tokens, their number, its place among them or the batch's bounds. Attention may still use one kernel for
+// positions below the row's `tables.rules[row].prompt_length` and another for the rest, because the caller then
+// promises:
+// 1. A step never has both kinds of token for one sequence.
+// 2. It has at most 8 of the second kind for one sequence.
+// 3. A step with a token of the first kind has `batch.max_query` > 1.
+// 4. A sequence reads only keys and values that were computed as the kind that their position has in it.
 namespace quire {
 
 // Copies runs of 32-bit words from the host into a device arena. No two runs overlap there.

@@ -12,6 +12,7 @@ struct Options {
   // For the test that shows why not: attention with FP8 queries leaves its sums in the tensor cores. Only for heads of
   // 128 and an E4M3 cache.
   bool short_sums = false;
+  bool batch_invariant = false;  // see backend/ops.h
 };
 
 // Whether this build has CUDA and the machine has an NVIDIA GPU. One that cannot be used, say for an old driver,
