@@ -19,6 +19,12 @@ void Backend::gated_linear(const GatedLinearArgs& args) {
   silu_mul({.in = args.scratch, .out = args.out});
 }
 
+Buffer Backend::zeroed(int64_t bytes) {
+  Buffer buffer = allocate(bytes);
+  fill(buffer.data(), 0, bytes);
+  return buffer;
+}
+
 void Backend::upload_as(const Tensor& device, const Tensor& host) {
   if (host.dtype == device.dtype) return upload(device.data, host.data, host.bytes());
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "backend/batch.h"
 #include "backend/memory.h"
@@ -91,6 +92,15 @@ class Backend {
 
   // `upload` that converts between floating-point types. `host` need not be aligned.
   void upload_as(const Tensor& device, const Tensor& host);
+
+  // `allocate`, with contents.
+  Buffer zeroed(int64_t bytes);
+  template <class T>
+  Buffer uploaded(const std::vector<T>& values) {
+    Buffer buffer = allocate(std::ssize(values) * int64_t{sizeof(T)});
+    upload(buffer.data(), values.data(), buffer.bytes());
+    return buffer;
+  }
 };
 
 }  // namespace quire

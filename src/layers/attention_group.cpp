@@ -18,8 +18,7 @@ AttentionGroup::AttentionGroup(Loader& loader) {
                              .fp8_queries = precision.fp8_queries.value_or(false)};
   shape_ = loader.backend().select(wanted).layer;
   frequencies_ = rope_frequencies(config.rope, config.head_dim);
-  device_frequencies_ = loader.backend().allocate(std::ssize(frequencies_) * int64_t{sizeof(float)});
-  loader.backend().upload(device_frequencies_.data(), frequencies_.data(), device_frequencies_.bytes());
+  device_frequencies_ = loader.backend().uploaded(frequencies_);
 }
 
 int AttentionGroup::add(const Backend& backend, const AttentionDesc& layer) {

@@ -17,13 +17,6 @@ constexpr int kSkipped = 4;   // the first positions draw most heads' attention,
 constexpr int kFirstId = 256;
 constexpr int kEndId = 2000;
 
-template <class T>
-Buffer on_device(Backend& backend, const std::vector<T>& values) {
-  Buffer buffer = backend.allocate(std::ssize(values) * int64_t{sizeof(T)});
-  backend.upload(buffer.data(), values.data(), buffer.bytes());
-  return buffer;
-}
-
 void normalize(std::span<float> head, std::span<const float> weights, float eps) {
   const double squares = std::inner_product(head.begin(), head.end(), head.begin(), 0.0);
   const auto factor = static_cast<float>(1 / std::sqrt(squares / static_cast<double>(head.size()) + eps));
@@ -53,10 +46,10 @@ void probe_keys(Backend& backend, const Model& model) {
   std::iota(positions.begin(), positions.end(), 0);
 
   // One sequence, in row 0 and block 0, as `gather_inputs` would leave it.
-  const Buffer device_ids = on_device(backend, ids);
-  const Buffer device_positions = on_device(backend, positions);
-  const Buffer slots = on_device(backend, std::vector<int64_t>(positions.begin(), positions.end()));
-  const Buffer starts = on_device(backend, std::vector<int32_t>{0, kTokens});
+  const Buffer device_ids = backend.uploaded(ids);
+  const Buffer device_positions = backend.uploaded(positions);
+  const Buffer slots = backend.uploaded(std::vector<int64_t>(positions.begin(), positions.end()));
+  const Buffer starts = backend.uploaded(std::vector<int32_t>{0, kTokens});
   auto* const zero = starts.as<int32_t>();
   auto* const length = zero + 1;
   Pass pass{.backend = backend,

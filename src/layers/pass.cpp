@@ -30,9 +30,7 @@ Scratch::Scratch(Backend& backend, DType dtype, int tokens, const Widths& widths
       gated(backend, dtype, tokens, widths.gated) {}
 
 AttentionPlan::AttentionPlan(Backend& backend, const AttentionDesc& layer, int seqs, int tokens)
-    : layer(layer), workspace(backend.allocate(backend.attention_workspace(layer, seqs, tokens))) {
-  backend.fill(workspace.data(), 0, workspace.bytes());
-}
+    : layer(layer), workspace(backend.zeroed(backend.attention_workspace(layer, seqs, tokens))) {}
 
 void Pass::plan_attention() const {
   for (const AttentionPlan& plan : plans) {

@@ -44,11 +44,10 @@ Sampler::Sampler(Backend& backend, const PackedWeight& head, const DeviceState& 
       state_(state),
       mode_(mode),
       step_tokens_(capacity.step_tokens),
-      workspace_(backend.allocate(backend.sample_workspace(capacity.rows))),
+      workspace_(backend.zeroed(backend.sample_workspace(capacity.rows))),
       logits_{nullptr, DType::f32, std::max(capacity.rows, kMinLogitRows), capacity.vocab_size},
       asks_(capacity.rows),
       mask_of_(capacity.rows, -1) {
-  backend.fill(workspace_.data(), 0, workspace_.bytes());
   logits_memory_ = backend.allocate(logits_.bytes());
   logits_.data = logits_memory_.data();
   adjusted_ = backend.allocate(capacity.rows * logits_.row_bytes());

@@ -8,24 +8,16 @@
 #include "cuda/sm90/block_gemm.h"
 
 namespace quire::cuda {
-namespace {
-
-Buffer zeroed(Backend& backend, int64_t bytes) {
-  Buffer buffer = backend.allocate(bytes);
-  backend.fill(buffer.data(), 0, bytes);
-  return buffer;
-}
-
-}  // namespace
+namespace {}  // namespace
 
 Gemm::Gemm(Backend& backend, cudaStream_t stream)
     : backend_(backend),
       stream_(stream),
       processors_(backend.info().processors),
       library_(std::make_unique<LibraryGemm>(backend, stream)),
-      widening_workspace_(zeroed(backend, sm80::widening_gemm_workspace(processors_))) {
+      widening_workspace_(backend.zeroed(sm80::widening_gemm_workspace(processors_))) {
   if (backend.info().tier == KernelTier::sm90) {
-    block_workspace_ = zeroed(backend, sm90::block_gemm_workspace(processors_));
+    block_workspace_ = backend.zeroed(sm90::block_gemm_workspace(processors_));
   }
 }
 

@@ -103,10 +103,8 @@ struct LibraryGemm::Session {
 LibraryGemm::LibraryGemm(Backend& backend, cudaStream_t stream)
     : stream_(stream),
       workspace_(backend.allocate(kWorkspaceBytes)),
-      ones_(backend.allocate(kMaxTokens * sizeof(float))),
-      session_(std::make_unique<Session>()) {
-  backend.upload(ones_.data(), std::vector<float>(kMaxTokens, 1).data(), ones_.bytes());
-}
+      ones_(backend.uploaded(std::vector<float>(kMaxTokens, 1))),
+      session_(std::make_unique<Session>()) {}
 
 LibraryGemm::~LibraryGemm() = default;
 

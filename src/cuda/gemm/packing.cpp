@@ -99,8 +99,7 @@ void upload_scales(Backend& backend, PackedWeight& packed, std::vector<float> sc
     if (!std::isfinite(scale)) fail("a weight matrix has the FP8 scale {}", scale);
   }
   if (packed.choice.input.kind == ActFormat::fp8_static) fold_static_scale(packed, scales);
-  packed.scales = backend.allocate(std::ssize(scales) * kFloatBytes);
-  backend.upload(packed.scales.data(), scales.data(), packed.scales.bytes());
+  packed.scales = backend.uploaded(scales);
 }
 
 }  // namespace
@@ -115,8 +114,7 @@ PackedWeight pack_weights(Backend& backend, cudaStream_t stream, const Choice& c
   const bool tiled = kernel_of(choice) == GemmKernel::widening;
   PackedWeight packed{.choice = choice, .values = backend.allocate(value_bytes(choice))};
   if (std::ranges::any_of(shard, [](const WeightPart& part) { return static_cast<bool>(part.bias); })) {
-    packed.bias = backend.allocate(layer.outputs * size_of(layer.dtype));
-    backend.fill(packed.bias.data(), 0, packed.bias.bytes());
+    packed.bias = backend.zeroed(layer.outputs * size_of(layer.dtype));
   }
   const Buffer staged = tiled ? backend.allocate(layer.outputs * layer.inputs) : Buffer();
   const Tensor matrix = (tiled ? staged : packed.values).view(stored_type(layer), layer.outputs, layer.inputs);
