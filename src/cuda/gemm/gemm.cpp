@@ -8,7 +8,6 @@
 #include "cuda/sm90/block_gemm.h"
 
 namespace quire::cuda {
-namespace {}  // namespace
 
 Gemm::Gemm(Backend& backend, cudaStream_t stream)
     : backend_(backend),
