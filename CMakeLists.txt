@@ -13,7 +13,7 @@ include(cmake/dependencies.cmake)
 include(cmake/modules.cmake)
 
 # A folder comes after those that it includes.
-foreach(module base step jinja text grammar kv scheduler engine frontend server backend cpu cuda selftest checkpoint layers models runner app)
+foreach(module base step jinja text grammar kv scheduler engine frontend server backend cpu cuda selftest checkpoint layers models runner profile app)
   add_subdirectory(src/${module})
 endforeach()
 

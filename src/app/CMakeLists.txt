@@ -1,4 +1,4 @@
-quire_module(app USES checkpoint cpu cuda engine frontend models runner selftest server step text LIBRARIES deps_yaml
+quire_module(app USES checkpoint cpu cuda engine frontend models profile runner selftest server step text LIBRARIES deps_yaml
              EXCLUDE "/main\\.cpp$")
 
 # They run once, so they are not worth the optimizer's time.

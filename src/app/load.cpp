@@ -9,7 +9,10 @@
 #include "base/error.h"
 #include "base/log_capture.h"
 #include "checkpoint/checkpoint.h"
+#include "cuda/cuda_backend.h"
 #include "models/models.h"
+#include "profile/clock_tracer.h"
+#include "profile/profiler.h"
 #include "runner/runner.h"
 
 namespace quire {
@@ -111,6 +114,10 @@ void rehearse(const Backend& backend, const Checkpoint& checkpoint, Precision pr
   }
 }
 
+std::unique_ptr<Backend> open_device(const ModelOptions& options) {
+  return open_backend(options.device, options.kernel_tier);
+}
+
 void log_model(const Checkpoint& checkpoint, const Precision& precision) {
   const std::string_view method = precision.quantize_fp8 ? "fp8 at load" : checkpoint.quantization().method();
   log::info("Model: {} in {}; quantization {}; cache type {}", checkpoint.config().architecture, precision.dtype,
@@ -124,7 +131,14 @@ void log_model(const Checkpoint& checkpoint, const Precision& precision) {
 }  // namespace
 
 std::unique_ptr<Executor> load_executor(const Checkpoint& checkpoint, const ModelOptions& options) {
-  return load_runner(checkpoint, options, std::nullopt);
+  const auto load = [&](std::unique_ptr<Backend> backend) {
+    return load_runner(checkpoint, options, std::nullopt, std::move(backend));
+  };
+  if (options.profile.empty() || options.dry) return load(nullptr);
+  std::unique_ptr<Backend> backend = open_device(options);
+  const DeviceInfo& device = backend->info();
+  std::unique_ptr<Tracer> tracer = device.gpu ? cuda::make_tracer(device) : profile::make_clock_tracer(device);
+  return profile::load_profiled(options.profile, options.profile_rates, std::move(backend), std::move(tracer), load);
 }
 
 std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOptions& options, std::optional<int> depth,
@@ -138,7 +152,7 @@ std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOpt
   }
 
   Stopwatch watch;
-  if (!owned_backend) owned_backend = open_backend(options.device, options.kernel_tier);
+  if (!owned_backend) owned_backend = open_device(options);
   if (options.dry) owned_backend = make_dry_backend(std::move(owned_backend));
   Backend& backend = *owned_backend;
   RunnerConfig config = choose_limits(backend, model_len, options);

@@ -84,6 +84,19 @@ void add_capacity(FlagParser& parser, ModelOptions& model) {
   steps.toggle("--async-scheduling", "Plan a step while the last one runs (on)", model.async_scheduling);
 }
 
+void add_profile(FlagParser& parser, ModelOptions& model) {
+  const FlagGroup group{parser, "Profiling"};
+  group.add("--profile", "FILE", "At exit, write where steps' time went, and a trace to FILE.json",
+            store(model.profile));
+  group.add("--profile-rates", "B,F,F8", "Bytes, 16-bit flops and FP8 flops a second, for floors (a GPU's peaks)",
+            [&model](Text value) {
+              const Words rates = split(value, ',');
+              if (rates.size() != 3) fail("'{}' is not three rates, such as 3t,800t,1280t", value);
+              const auto rate = [&](int i) { return static_cast<double>(parse_size(rates[i], kMostInt64)); };
+              model.profile_rates = {rate(0), rate(1), rate(2), "as given"};
+            });
+}
+
 }  // namespace
 
 void add_model_flags(FlagParser& parser, ModelSource& source, ModelOptions& model) {
@@ -91,6 +104,7 @@ void add_model_flags(FlagParser& parser, ModelSource& source, ModelOptions& mode
   add_kernel_flags(parser, model);
   add_numerics(parser, model);
   add_capacity(parser, model);
+  add_profile(parser, model);
 }
 
 }  // namespace quire

@@ -6,6 +6,7 @@
 
 #include "app/device.h"
 #include "backend/ops.h"
+#include "backend/tracer.h"
 #include "base/dtype.h"
 
 namespace quire {
@@ -43,6 +44,8 @@ struct ModelOptions {
   bool fuse_attn_quant = true;
   bool fuse_norm_quant = true;
   bool fuse_act_quant = true;
+  std::string profile;  // the report's file, or empty for none
+  std::optional<Rates> profile_rates;
   bool dry = false;  // every choice is made, but nothing is loaded and no step can run
 
   static constexpr int kLongestThatFits = -1;

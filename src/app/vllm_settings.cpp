@@ -133,10 +133,11 @@ constexpr Settings kFlags[] = {
      "--logits-processors... --logits-processor-pattern --middleware --tool-parser-plugin --reasoning-parser-plugin "
      "--io-processor-plugin --model-impl=auto|vllm --model-class-overrides{} --scheduler-cls --worker-cls=auto "
      "--worker-extension-cls --tool-server --logging-config{} --log-config-file"},
+    {refuse, "Quire has --profile instead", "--profiler-config{}"},
     {refuse, "set --max-num-seqs", "--max-num-active-seqs"},
     {refuse, "restart Quire when the certificate changes", "--enable-ssl-refresh!"},
     {refuse, kUnbuilt,
-     "--grpc! --grpc-port --otlp-traces-endpoint --profiler-config{} --custom-histogram-buckets{} "
+     "--grpc! --grpc-port --otlp-traces-endpoint --custom-histogram-buckets{} "
      "--aux-output-config{} --enable-return-routed-experts! --return-sampling-mask! --enable-trace-replay! "
      "--enable-per-request-metrics! --enable-scale-out! --enable-tokenizer-info-endpoint! --max-tokenize-tokens=0 "
      "--fingerprint-mode=full --fingerprint-value --sse-keep-alive-interval=0 --reasoning-effort-map{} "

@@ -21,6 +21,11 @@ foreach(arch ${QUIRE_CUDA_ARCHS})
   target_compile_options(quire_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=${code}>")
 endforeach()
 
+# Some toolkits keep CUPTI apart.
+find_path(QUIRE_CUPTI_INCLUDE cupti_activity.h REQUIRED
+          HINTS ${CUDAToolkit_INCLUDE_DIRS} "${CUDAToolkit_BIN_DIR}/../extras/CUPTI/include")
+set_source_files_properties(cupti_tracer.cpp PROPERTIES COMPILE_OPTIONS "-isystem;${QUIRE_CUPTI_INCLUDE}")
+
 # The sm90 tier: Hopper's own kernels, and those of the others that gain from its FP8 conversions.
 file(GLOB sm90_sources CONFIGURE_DEPENDS sm90/*.cu)
 add_library(quire_cuda_sm90 OBJECT ${sm90_sources} common/activations.cu common/rope.cu)

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "backend/backend.h"
+#include "backend/tracer.h"
 
 namespace quire::cuda {
 
@@ -21,5 +22,8 @@ bool available();
 
 // On the first visible GPU. Throws Error with the remedy if there is none, or the driver or a library is missing.
 std::unique_ptr<Backend> make_backend(const Options& options = {});
+
+// For the GPU that a back end has opened, before that captures any graph. Throws Error if CUPTI is missing.
+std::unique_ptr<Tracer> make_tracer(const DeviceInfo& gpu);
 
 }  // namespace quire::cuda

@@ -1,0 +1,1 @@
+quire_module(profile USES backend step)

@@ -1,0 +1,1 @@
+quire_test(profile USES cpu profile)
