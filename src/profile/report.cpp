@@ -32,6 +32,7 @@ std::vector<Ranked> rank(const Summary& summary, double least) {
   double total = 0;
   for (const auto& [kind, sum] : summary.kinds) total += sum.cost.time + sum.idle;
   std::vector<Ranked> ranked;
+  ranked.reserve(summary.kinds.size());
   for (const auto& [kind, sum] : summary.kinds) {
     ranked.push_back({name_of(kind), (sum.cost.time + sum.idle) / total, &sum});
   }
