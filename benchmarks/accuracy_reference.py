@@ -16,6 +16,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FP8_MAX = 448.0
+BLOCK = 128
 Rounding = Callable[[Tensor], Tensor]
 
 torch.set_float32_matmul_precision("highest")  # no TF32
@@ -61,6 +62,14 @@ def round_fp8(values: Tensor, scale: Tensor | None = None) -> Tensor:
     return to_fp8(values, scale).float() * scale
 
 
+def round_groups(values: Tensor) -> Tensor:
+    return torch.cat([round_fp8(group) for group in values.float().split(BLOCK, -1)], -1).to(values.dtype)
+
+
+def by_block(weight: Tensor, scale: Tensor) -> bool:
+    return scale.dim() == 2 and len(scale) < len(weight)
+
+
 def attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **options: Any
 ) -> tuple[Tensor, None]:
@@ -79,7 +88,7 @@ AttentionInterface.register("with_roundings", attention)
 
 @dataclass
 class Emulation:
-    """A 16-bit or compressed-tensors FP8 checkpoint, with its weights widened to float32."""
+    """A 16-bit checkpoint, or an FP8 one with FP8 inputs, with its weights widened to float32."""
 
     model: nn.Module
     scales: dict[str, Tensor]
@@ -95,10 +104,14 @@ class Emulation:
         tensors: dict[str, Tensor] = {}
         for file in folder.glob("*.safetensors"):
             tensors |= {name: tensor.float() for name, tensor in load_file(file, DEVICE).items()}
-        scales = {name: tensors.pop(name) for name in list(tensors) if name.endswith("_scale")}
+        scales = {name.removesuffix("_inv"): tensors.pop(name) for name in list(tensors) if "_scale" in name}
         for name, scale in scales.items():
             if name.endswith(".weight_scale"):
-                tensors[name.removesuffix("_scale")] *= scale
+                weight = tensors[name.removesuffix("_scale")]
+                if by_block(weight, scale):
+                    rows, cols = weight.shape
+                    scale = scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:rows, :cols]
+                weight *= scale
         tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
         model.load_state_dict(tensors, assign=True)
         return cls(model.eval().requires_grad_(False), scales)
@@ -128,8 +141,13 @@ class Emulation:
             elif isinstance(module, nn.Linear):
                 if quantize:
                     module.weight.copy_(round_fp8(module.weight))
-                fp8 = quantize or f"{name}.weight_scale" in self.scales
-                round_input(module, partial(round_fp8, scale=self.scales.get(f"{name}.input_scale")) if fp8 else narrow)
+                scale = self.scales.get(f"{name}.weight_scale")
+                if scale is None and not quantize:
+                    round_input(module, narrow)
+                elif scale is not None and by_block(module.weight, scale):
+                    round_input(module, round_groups)
+                else:
+                    round_input(module, partial(round_fp8, scale=self.scales.get(f"{name}.input_scale")))
                 round_output(module)
 
         offsets = key_offsets(self.model) if fp8_cache else []

@@ -55,7 +55,7 @@ def check(args: argparse.Namespace) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a folder with 16-bit or compressed-tensors FP8 weights")
+    parser.add_argument("model", type=Path, help="a folder with 16-bit weights, or FP8 by tensor, channel or block")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (random words)")
     parser.add_argument("--kv-cache-dtype", choices=["fp8", "16-bit"], default="fp8", help="(%(default)s)")
     parser.add_argument("--quantization", choices=["fp8"], help="for a 16-bit checkpoint")

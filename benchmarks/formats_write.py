@@ -20,15 +20,13 @@ from typing import Any
 import persuasion
 import torch
 from accuracy import MODELS, locate
-from accuracy_reference import DEVICE, Reference, load_pretrained, read_windows, round_fp8
+from accuracy_reference import BLOCK, DEVICE, Reference, load_pretrained, read_windows, round_groups
 from accuracy_runs import measure
 from formats import ORIGINAL, RECORD, TEXT, WINDOW, Record
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-BLOCK = 128
 
 
 @dataclasses.dataclass
@@ -64,10 +62,6 @@ def as_fnuz(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         elif name.endswith("_scale"):
             result[name] = tensor * 2
     return result
-
-
-def round_groups(values: Tensor) -> Tensor:
-    return torch.cat([round_fp8(group) for group in values.float().split(BLOCK, -1)], -1).to(values.dtype)
 
 
 @cache

@@ -51,12 +51,18 @@ class Weights:
 
     def fp8(self, rows: int, cols: int, std: float, input_max: float) -> Tensors:
         weight = self.normal(std, rows, cols)
-        scale = weight.abs().max().reshape(1) / FP8_MAX
-        return {
-            "weight": (weight / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn),
-            "weight_scale": scale,
-            "input_scale": torch.tensor([input_max / FP8_MAX]),
-        }
+        groups = self.quant.get("config_groups", {}).values()
+        if block := self.quant.get("weight_block_size"):
+            grid = torch.nn.functional.max_pool2d(weight.abs()[None], block, ceil_mode=True)[0] / FP8_MAX
+            scale = grid.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:rows, :cols]
+            scales = {"weight_scale_inv": grid}
+        elif any(group["weights"]["strategy"] == "channel" for group in groups):
+            scale = weight.abs().amax(1, keepdim=True) / FP8_MAX
+            scales = {"weight_scale": scale}
+        else:
+            scale = weight.abs().max().reshape(1) / FP8_MAX
+            scales = {"weight_scale": scale, "input_scale": torch.tensor([input_max / FP8_MAX])}
+        return {"weight": (weight / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)} | scales
 
     def int4(self, method: str, rows: int, cols: int, std: float) -> Tensors:
         spread, group = 2.5, self.quant["group_size"]
@@ -117,9 +123,13 @@ class Weights:
 
     def shards(self) -> Iterator[Tensors]:
         vocab, hidden = self.config["vocab_size"], self.config["hidden_size"]
-        ends = self.plain("model.embed_tokens", vocab, hidden, 1) | self.norm("model.norm", hidden)
-        if not self.config.get("tie_word_embeddings"):
-            ends |= self.plain("lm_head", vocab, hidden, 2 * hidden**-0.5)
+        tied, head_std = self.config.get("tie_word_embeddings"), 2 * hidden**-0.5
+        # As a head, embeddings of size 1 would give all probability to the last token, whatever the layers compute.
+        ends = self.plain("model.embed_tokens", vocab, hidden, head_std if tied else 1) | self.norm(
+            "model.norm", hidden
+        )
+        if not tied:
+            ends |= self.plain("lm_head", vocab, hidden, head_std)
         yield ends
         yield from map(self.layer, range(self.config["num_hidden_layers"]))
 

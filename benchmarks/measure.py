@@ -19,9 +19,12 @@ import subprocess
 import sys
 import time
 import urllib.request
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from pathlib import Path
 
 import aiohttp
 
@@ -141,7 +144,7 @@ def wait_for_first_token(url: str, server: subprocess.Popen, limit: float) -> st
             return model
         except OSError:
             time.sleep(0.05)
-    sys.exit("the server gave no token; see its log")
+    raise RuntimeError("the server gave no token; see its log")
 
 
 def stop(server: subprocess.Popen) -> None:
@@ -151,6 +154,35 @@ def stop(server: subprocess.Popen) -> None:
             server.wait(10)
         except (ProcessLookupError, subprocess.TimeoutExpired):
             pass
+
+
+@dataclass
+class Server:
+    pid: int  # of its process group too
+    url: str
+    model: str
+    start_s: float
+
+    def measure(self, work: Workload, seed: str) -> dict[str, float]:
+        """A repeat needs a seed of its own, to miss the prefix cache."""
+        warm_up = replace(work, clients=min(work.clients, max(1, 16384 // work.prompt)), rounds=1, output=8)
+        run_workload(self.url, self.model, warm_up, f"warm-up/{seed}")
+        return run_workload(self.url, self.model, work, seed)
+
+
+@contextmanager
+def serving(command: list[str], log_file: str | Path, start_limit: float) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, started = f"http://127.0.0.1:{port}", time.monotonic()
+    with open(log_file, "a") as log:
+        command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+        server = subprocess.Popen(command, stdout=log, stderr=log, process_group=0)
+    try:
+        model = wait_for_first_token(url, server, start_limit)
+        yield Server(server.pid, url, model, round(time.monotonic() - started, 2))
+    finally:
+        stop(server)
 
 
 def main() -> None:
@@ -166,24 +198,11 @@ def main() -> None:
     if unknown := set(chosen) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url, started = f"http://127.0.0.1:{port}", time.monotonic()
-    with open(args.log, "a") as log:
-        command = [*args.command, "--host", "127.0.0.1", "--port", str(port)]
-        server = subprocess.Popen(command, stdout=log, stderr=log, process_group=0)
-    try:
-        model = wait_for_first_token(url, server, args.start_limit)
-        print(json.dumps({"label": args.label, "start_s": round(time.monotonic() - started, 2)}), flush=True)
+    with serving(args.command, args.log, args.start_limit) as server:
+        print(json.dumps({"label": args.label, "start_s": server.start_s}), flush=True)
         for number, name in enumerate(chosen):
-            work, seed = WORKLOADS[name], f"{name}/{chosen[:number].count(name)}"  # a repeat must miss the prefix cache
-            warm_up = replace(work, clients=min(work.clients, max(1, 16384 // work.prompt)), rounds=1, output=8)
-            run_workload(url, model, warm_up, f"warm-up/{seed}")
-            print(
-                json.dumps({"label": args.label, "workload": name} | run_workload(url, model, work, seed)), flush=True
-            )
-    finally:
-        stop(server)
+            figures = server.measure(WORKLOADS[name], f"{name}/{chosen[:number].count(name)}")
+            print(json.dumps({"label": args.label, "workload": name} | figures), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from accuracy_reference import round_fp8
-from formats_write import BLOCK, round_groups
+from accuracy_reference import BLOCK, round_fp8, round_groups
 from support.tiny_models import TinyModel
 
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
