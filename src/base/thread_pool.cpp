@@ -7,6 +7,7 @@
 #include <fstream>
 #include <utility>
 
+#include "base/error.h"
 #include "base/math.h"
 
 namespace quire {
@@ -44,7 +45,16 @@ int available_cores() {
   return static_cast<int>(quota > 0 ? std::min(cores, quota) : cores);
 }
 
-ThreadPool::ThreadPool(int size) {
+int ThreadPool::Share::claim(bool first) {
+  for (Run old = run.load(); old.begin < old.end;) {
+    if (run.compare_exchange_weak(old, first ? Run{old.begin + 1, old.end} : Run{old.begin, old.end - 1})) {
+      return first ? old.begin : old.end - 1;
+    }
+  }
+  return -1;
+}
+
+ThreadPool::ThreadPool(int size) : shares_(std::max(size, 1)) {
   for (int worker = 1; worker < size; ++worker) threads_.emplace_back([this, worker] { serve(worker); });
 }
 
@@ -59,10 +69,13 @@ void ThreadPool::for_each(int64_t count, Task task) {
     for (int64_t index = 0; index < count; ++index) task(index, 0);
     return;
   }
+  QUIRE_CHECK(std::in_range<int32_t>(count));
   task_ = &task;
-  count_ = count;
   unfinished_ = static_cast<int>(count);
-  unclaimed_ = count;
+  const auto start = [&](int worker) { return static_cast<int32_t>(ceil_div(count * worker, size())); };
+  for (int worker = 0; worker < size(); ++worker) {
+    shares_[worker].run.store({start(worker), start(worker + 1)}, std::memory_order_release);
+  }
   ++generation_;
   generation_.notify_all();
   take_tasks(0);
@@ -80,15 +93,19 @@ void ThreadPool::serve(int worker) {
 }
 
 void ThreadPool::take_tasks(int worker) {
-  for (int64_t left = unclaimed_--; left > 0; left = unclaimed_--) {
-    try {
-      (*task_)(count_ - left, worker);
-    } catch (...) {
-      const std::scoped_lock lock(error_mutex_);
-      if (!error_) error_ = std::current_exception();
+  int finished = 0;
+  for (int turn = 0; turn < size(); ++turn) {
+    Share& share = shares_[(worker + turn) % size()];
+    for (int index = share.claim(turn == 0); index >= 0; index = share.claim(turn == 0), ++finished) {
+      try {
+        (*task_)(index, worker);
+      } catch (...) {
+        const std::scoped_lock lock(error_mutex_);
+        if (!error_) error_ = std::current_exception();
+      }
     }
-    if (--unfinished_ == 0) unfinished_.notify_one();
   }
+  if (finished > 0 && (unfinished_ -= finished) == 0) unfinished_.notify_one();
 }
 
 }  // namespace quire

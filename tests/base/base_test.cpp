@@ -158,6 +158,20 @@ TEST(ThreadPool, SleepingWorkersJoinIn) {
   EXPECT_EQ(met, 4);
 }
 
+TEST(ThreadPool, OthersTakeTheShareOfAWorkerThatIsHeldUp) {
+  ThreadPool pool(3);
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(20);
+  for (const int slow : {0, 10, 20}) {
+    std::atomic<int> ended = 0;
+    int ended_before_slow = 0;
+    pool.for_each(30, [&](int64_t index, int) {
+      while (index == slow && ended < 29 && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+      if (const int before = ended++; index == slow) ended_before_slow = before;
+    });
+    EXPECT_EQ(ended_before_slow, 29);
+  }
+}
+
 TEST(ThreadPool, RethrowsAndStaysUsable) {
   for (const int size : {1, 3}) {
     ThreadPool pool(size);
