@@ -88,6 +88,7 @@ class CpuBackend final : public Backend {
       fail("out of memory: {} bytes were asked for, and this process may use {}", bytes, total_memory_);
     }
     auto owner = std::make_shared<Buffer>(reserve(bytes));
+    prefer_huge_pages(*owner);
     allocated_ += bytes;
     return {owner->data(), bytes, [this, owner](void* /*data*/) {
               allocated_ -= owner->bytes();
@@ -148,7 +149,7 @@ class CpuBackend final : public Backend {
       fail("the CPU back end needs a head size that is a multiple of {} up to {}, not {}", kMaxLanes, kMaxHeadSize,
            layer.head_size);
     }
-    if (layer.block_tokens < kKeyGroup || layer.block_tokens > 128 ||
+    if (layer.block_tokens < kMinBlockTokens || layer.block_tokens > 128 ||
         !std::has_single_bit(static_cast<unsigned>(layer.block_tokens))) {
       fail("the CPU back end needs a block size of 16, 32, 64 or 128, not {}", layer.block_tokens);
     }
@@ -219,6 +220,7 @@ class CpuBackend final : public Backend {
 
   void linear(const LinearArgs& args) override {
     ++launches_;
+    QUIRE_CHECK(!args.weight->choice.layer.gated);
     linear_.run(args);
   }
 
@@ -228,9 +230,11 @@ class CpuBackend final : public Backend {
   }
 
   void gated_linear(const GatedLinearArgs& args) override {
-    const int64_t before = launches_;
-    Backend::gated_linear(args);
-    launches_ = before + 1;
+    ++launches_;
+    QUIRE_CHECK(args.weight->choice.layer.gated);
+    const Tensor wide = wide_form(args.out).slice(0, args.in.values.rows);
+    linear_.run({.in = args.in, .weight = args.weight, .out = wide});
+    if (args.out.format.kind != ActFormat::wide) quantize_rows(wide, args.out);
   }
 
   void rope_store(const RopeStoreArgs& args) override {

@@ -10,19 +10,21 @@
 namespace quire::cpu {
 
 // Weights lie in panels of kPanel outputs, the last padded with zeros. A panel is [inputs, kPanel] for float32 and
-// float16, and [inputs / 2, kPanel, 2] for bfloat16 and E4M3.
+// float16, and [inputs / 2, kPanel, 2] for bfloat16 and FP8. In a gated layer the first half of each panel is gates,
+// and the second their multipliers.
 inline constexpr int kPanel = 64;
-inline constexpr int kBlockRows = 264;    // of input, in one PanelProduct
-inline constexpr int kBlockInputs = 512;  // of a panel, kept in the core's cache while those rows pass
+inline constexpr int kTileRows = 6;                // of input, in registers at once
+inline constexpr int kBlockRows = 44 * kTileRows;  // of input, in one PanelProduct
+inline constexpr int kBlockInputs = 512;           // of a panel, kept in the core's cache while those rows pass
 
-// A page holds, for each KV head, keys as [block_tokens / kKeyGroup, head_size, kKeyGroup] and then values as
-// [block_tokens, head_size].
-inline constexpr int kKeyGroup = 16;
+// A page holds, for each KV head, keys in panels as weights are, a token being an output, and then values as
+// [block_tokens, head_size]. A block of less than kPanel tokens has one panel of its own width.
+inline constexpr int kMinBlockTokens = 16;
 inline constexpr int kMaxHeadSize = 256;
-inline constexpr int kKeyTile = 64;    // positions in one step of the running softmax
-inline constexpr int kKeyRun = 512;    // positions summed on their own, so that a long context loses no small terms
-inline constexpr int kQueryTile = 96;  // queries in one AttentionTask
-inline constexpr int kMaxLanes = 16;   // floats in the widest vector
+inline constexpr int kKeyTile = kPanel;  // positions in one step of the running softmax
+inline constexpr int kKeyRun = 512;      // positions summed on their own, so that a long context loses no small terms
+inline constexpr int kQueryTile = 96;    // queries in one AttentionTask
+inline constexpr int kMaxLanes = 16;     // floats in the widest vector
 
 // Scales of input rows, by group of kScaleGroup inputs. A stride of 0 repeats a scale.
 struct RowScales {
@@ -39,7 +41,8 @@ struct PanelProduct {
   DType weight_type = DType::f32;
   const float* scales = nullptr;  // the panel's: [kPanel], or [groups, kPanel], or null
   bool block_scales = false;      // the second of those
-  const float* bias = nullptr;    // [outputs of the layer, padded], or null
+  const float* bias = nullptr;    // the panel's: [kPanel], or null
+  bool gated = false;             // `out` gets silu(gate) * up
   int64_t first_output = 0;
   Tensor out;  // whole rows
 };
@@ -60,6 +63,7 @@ union alignas(64) Scratch {
   struct {
     float queries[kQueryTile * kMaxHeadSize];
     float keys[kMaxHeadSize * kKeyTile];
+    std::byte gathered_keys[sizeof keys];
     float values[kKeyTile * kMaxHeadSize];
     float scores[kQueryTile * kKeyTile];
     struct {

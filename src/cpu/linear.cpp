@@ -35,6 +35,10 @@ float* panel_scales(const PackedWeight& packed, int64_t panel) {
   return packed.scales.as<float>() + panel * scales_per_output(packed.choice.layer) * kPanel;
 }
 
+float* panel_bias(const PackedWeight& packed, int64_t panel) {
+  return packed.bias.data() ? packed.bias.as<float>() + panel * kPanel : nullptr;
+}
+
 // Those of an E4M3 part's row.
 const float* stored_scales(const LayerDesc& layer, const WeightPart& part, int64_t row) {
   if (layer.weights == WeightFormat::fp8_block) return &part.scales[row / kScaleGroup * scales_per_output(layer)];
@@ -78,18 +82,29 @@ void spread(const std::byte* row, int64_t row_bytes, std::byte* panel, int64_t c
   }
 }
 
+// The output in a panel's column, or -1 for padding.
+int64_t output_at(const LayerDesc& layer, int64_t panel, int64_t col) {
+  const int64_t halves = layer.gated ? 2 : 1;
+  const int64_t width = kPanel / halves;
+  const int64_t output = panel * width + col % width;
+  return output < layer.outputs / halves ? col / width * (layer.outputs / halves) + output : -1;
+}
+
 void pack_panel(const Kernels& kernels, WeightShard shard, int64_t index, const PackedWeight& packed) {
   const LayerDesc& layer = packed.choice.layer;
   const DType type = weight_type(layer);
   std::byte* panel = packed.values.as<std::byte>() + index * panel_bytes(layer);
   std::vector<std::byte> converted(layer.inputs * size_of(type));
-  const int64_t first = index * kPanel;
-  const int64_t count = std::min<int64_t>(kPanel, layer.outputs - first);
-  if (count < kPanel) std::memset(panel, 0, panel_bytes(layer));
+  if (output_at(layer, index, kPanel - 1) < 0) std::memset(panel, 0, panel_bytes(layer));
 
-  auto part = shard.begin();
-  for (int64_t col = 0, row = first; col < count; ++col, ++row) {
+  for (int64_t col = 0; col < kPanel; ++col) {
+    int64_t row = output_at(layer, index, col);
+    if (row < 0) continue;
+    auto part = shard.begin();
     for (; row >= part->values.rows; ++part) row -= part->values.rows;
+    if (const Tensor& bias = part->bias) {
+      to_floats(bias.as<std::byte>() + row * size_of(bias.dtype), bias.dtype, {panel_bias(packed, index) + col, 1});
+    }
     const Tensor source = part->values.slice(row, 1);
     if (type == DType::e4m3) {
       float computed = 0;
@@ -126,19 +141,12 @@ PackedWeight Linear::pack(const Choice& choice, WeightShard shard, FunctionRef<B
   };
 
   PackedWeight packed = {.choice = choice, .values = allocate(panels * panel_bytes(layer))};
-  prefer_huge_pages(packed.values);
   if (layer.weights != WeightFormat::wide) packed.scales = zeros(panels * panel_scale_bytes(layer));
+  if (std::ranges::any_of(shard, [](const WeightPart& part) { return static_cast<bool>(part.bias); })) {
+    packed.bias = zeros(panels * kPanel * size_of(DType::f32));
+  }
   workers_.pool.for_each(panels,
                          [&](int64_t index, int /*worker*/) { pack_panel(workers_.kernels, shard, index, packed); });
-
-  int64_t first = 0;
-  for (const WeightPart& part : shard) {
-    if (part.bias) {
-      if (!packed.bias.data()) packed.bias = zeros(panels * kPanel * size_of(DType::f32));
-      to_floats(part.bias.data, part.bias.dtype, std::span(packed.bias.as<float>() + first, part.values.rows));
-    }
-    first += part.values.rows;
-  }
 
   const DType operand = operand_type(workers_.kernels, layer);
   const int64_t room = operand == input_type(layer) ? 0 : kPassRows * layer.inputs * size_of(operand);
@@ -151,7 +159,9 @@ void Linear::run(const LinearArgs& args) {
   const PackedWeight& weight = *args.weight;
   const LayerDesc& layer = weight.choice.layer;
   const Tensor& values = args.in.values;
-  QUIRE_CHECK(values.dtype == input_type(layer) && values.cols == layer.inputs && args.out.cols == layer.outputs);
+  QUIRE_CHECK(values.dtype == input_type(layer) && values.cols == layer.inputs);
+  const int64_t halves = layer.gated ? 2 : 1;
+  QUIRE_CHECK(args.out.cols * halves == layer.outputs);
   const DType operand = operand_type(kernels, layer);
   const int64_t panels = ceil_div(layer.outputs, kPanel);
 
@@ -166,18 +176,21 @@ void Linear::run(const LinearArgs& args) {
     }
 
     // Panels go fastest, so that a block of input stays in each core's cache.
-    workers_.pool.for_each(ceil_div(in.rows, kBlockRows) * panels, [&](int64_t index, int worker) {
+    const int64_t blocks = ceil_div(in.rows, kBlockRows);
+    const int64_t block_rows = round_up(ceil_div(in.rows, blocks), kTileRows);
+    workers_.pool.for_each(blocks * panels, [&](int64_t index, int worker) {
       const int64_t panel = index % panels;
-      const int64_t row = index / panels * kBlockRows;
-      const int64_t rows = std::min<int64_t>(kBlockRows, in.rows - row);
+      const int64_t row = index / panels * block_rows;
+      const int64_t rows = std::min(block_rows, in.rows - row);
       kernels.multiply_panel({.in = in.slice(row, rows),
                               .row_scales = input_scales(args.in, pass + row),
                               .panel = weight.values.as<std::byte>() + panel * panel_bytes(layer),
                               .weight_type = weight_type(layer),
                               .scales = panel_scales(weight, panel),
                               .block_scales = layer.weights == WeightFormat::fp8_block,
-                              .bias = weight.bias.as<float>(),
-                              .first_output = panel * kPanel,
+                              .bias = panel_bias(weight, panel),
+                              .gated = layer.gated,
+                              .first_output = panel * kPanel / halves,
                               .out = args.out.slice(pass + row, rows)},
                              workers_.scratch(worker));
     });

@@ -16,6 +16,7 @@ class Linear {
   static int64_t packed_bytes(const LayerDesc& layer);
 
   PackedWeight pack(const Choice& choice, WeightShard shard, FunctionRef<Buffer(int64_t bytes)> allocate);
+  // For a gated layer, `out` gets silu(gate) * up.
   void run(const LinearArgs& args);
 
   int64_t scratch_bytes() const { return converted_.bytes(); }

@@ -10,12 +10,12 @@
 #include <filesystem>
 #include <fstream>
 #include <numeric>
-#include <random>
 #include <tuple>
 
 #include "base/error.h"
 #include "cpu/cpu_backend.h"
 #include "cpu/host_memory.h"
+#include "fixture.h"
 
 namespace quire::cpu {
 namespace {
@@ -35,32 +35,8 @@ struct Sequence {
   int context = 0;  // so many tokens are stored first, and have no output
 };
 
-class Cpu : public testing::TestWithParam<std::string> {
+class Cpu : public CpuFixture {
  protected:
-  Tensor tensor(DType type, int64_t rows, int64_t cols) {
-    const Buffer& buffer = buffers_.emplace_back(alone_->allocate(rows * cols * size_of(type)));
-    alone_->fill(buffer.data(), 0xff, buffer.bytes());
-    return buffer.view(type, rows, cols);
-  }
-
-  Tensor tensor(DType type, int64_t rows, const std::vector<float>& values) {
-    const Tensor result = tensor(type, rows, std::ssize(values) / rows);
-    from_floats(values, type, result.data);
-    return result;
-  }
-
-  Tensor random(DType type, int64_t rows, int64_t cols) {
-    std::vector<float> values(rows * cols);
-    for (float& value : values) value = static_cast<float>(bits_()) * 0x1p-29F - 2;
-    return tensor(type, rows, values);
-  }
-
-  static std::vector<float> floats(const Tensor& tensor) {
-    std::vector<float> values(tensor.count());
-    to_floats(tensor.data, tensor.dtype, values);
-    return values;
-  }
-
   static void expect_same_bits(const Tensor& a, const Tensor& b) {
     EXPECT_TRUE(std::ranges::all_of(floats(a), [](float value) { return std::isfinite(value); }));
     EXPECT_EQ(std::memcmp(a.data, b.data, a.bytes()), 0);
@@ -120,11 +96,6 @@ class Cpu : public testing::TestWithParam<std::string> {
     }
     return out;
   }
-
-  std::unique_ptr<Backend> alone_ = make_backend({1, GetParam()});
-  std::unique_ptr<Backend> threaded_ = make_backend({3, GetParam()});
-  std::vector<Buffer> buffers_;
-  std::minstd_rand bits_;
 };
 
 INSTANTIATE_TEST_SUITE_P(, Cpu, testing::ValuesIn(instruction_sets()), [](const auto& set) { return set.param; });

@@ -96,9 +96,11 @@ inline void rope_store(const RopeStoreArgs& args, int64_t token) {
     const Slot slot = find_slot(layer, pages, number / layer.block_tokens, number % layer.block_tokens, head);
     const Array key = qkv.from((layer.heads + head) * size);
     const float* offsets = args.key_offsets ? args.key_offsets + head * size : nullptr;
-    float stored[kMaxHeadSize];
-    rotate(key, args.k_norm, offsets, scale_for(type, args.cache.k_scale), Array(stored, type));
-    slot.key.spread(stored, size, kKeyGroup);
+    float room[kMaxHeadSize];
+    const Array stored(room, type);
+    rotate(key, args.k_norm, offsets, scale_for(type, args.cache.k_scale), stored);
+    const int64_t bytes = size * stored.element_bytes();
+    column_bytes(type) == 4 ? store_key<4>(slot, stored.data(), bytes) : store_key<2>(slot, stored.data(), bytes);
     store_divided(key.from(layer.kv_heads * size), scale_for(type, args.cache.v_scale), slot.value, size);
   }
 }

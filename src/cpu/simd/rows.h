@@ -58,10 +58,7 @@ inline void silu_mul(const SiluMulArgs& args, int64_t token, const Tensor& out) 
   const Array ups = gates.from(width);
   const Array result(out, token);
   for (int64_t i = 0; i < width; i += kLanes) {
-    const Vec gate = gates.load(i, width);
-    const Vec decay = exp_negative(hn::Neg(hn::Abs(gate)));
-    const Vec sigmoid = hn::Div(hn::IfNegativeThenElse(gate, decay, splat(1)), hn::Add(decay, splat(1)));
-    result.store(i, width, hn::Mul(hn::Mul(gate, sigmoid), ups.load(i, width)));
+    result.store(i, width, hn::Mul(silu(gates.load(i, width)), ups.load(i, width)));
   }
 }
 

@@ -6,7 +6,6 @@
 // way that a product is cut into tiles never changes a result.
 namespace quire::cpu::QUIRE_ISA {
 
-inline constexpr int kTileRows = 6;
 inline constexpr int kTileVecs = HWY_ARCH_X86 && kLanes < 16 ? 2 : 4;  // for 16 or 32 registers
 
 // Each layout of the right-hand matrix is read a line at a time. A line holds kBytes for each column, and meets kDepth
@@ -38,6 +37,13 @@ struct E4m3Lines : Bf16Lines {
   static HWY_INLINE Vec load(const std::byte* line, int word) {
     const auto pairs = load_bits(kU16, line);
     return widen_e4m3(word == 0 ? hn::ShiftLeft<8>(pairs) : pairs);
+  }
+};
+
+struct E5m2Lines : E4m3Lines {
+  static HWY_INLINE Vec load(const std::byte* line, int word) {
+    const auto pairs = load_bits(kU16, line);
+    return widen_f16(word == 0 ? hn::ShiftLeft<8>(pairs) : hn::And(pairs, hn::Set(kU16, 0xff00)));
   }
 };
 
@@ -73,6 +79,21 @@ struct E4m3DotLines : Bf16DotLines {
 inline constexpr bool kBf16Dot = false;
 #endif
 
+// Calls `use` with the layout of a panel of `type`. With `dot`, the left-hand rows are bfloat16 and not float32.
+template <class Use>
+HWY_INLINE void with_lines(DType type, [[maybe_unused]] bool dot, Use use) {
+#ifdef __AVX512BF16__
+  if (dot) return type == DType::bf16 ? use(Bf16DotLines()) : use(E4m3DotLines());
+#endif
+  switch (type) {
+    case DType::bf16: return use(Bf16Lines());
+    case DType::f16: return use(F16Lines());
+    case DType::e4m3: return use(E4m3Lines());
+    case DType::e5m2: return use(E5m2Lines());
+    default: return use(F32Lines());
+  }
+}
+
 // sums = left right, or sums += left right. `right` and `sums` have `cols` columns, a multiple of kPanel.
 struct Operands {
   const void* left;
@@ -82,17 +103,27 @@ struct Operands {
   float* sums;
   int64_t cols;
   bool add;
+  // What is prefetched meanwhile. It moves on by `ahead_step` bytes for each line of kPanel columns that a tile takes.
+  const std::byte* ahead = static_cast<const std::byte*>(right);
+  int64_t ahead_step = 0;
+
+  // Spreads the fetching of `bytes` evenly over the product of `rows` rows, so that memory is never idle.
+  HWY_INLINE void prefetch(const std::byte* from, int64_t bytes, int64_t rows) {
+    ahead = from;
+    ahead_step = divide_up(bytes, divide_up(rows, kTileRows) * lines * (cols / kPanel));
+  }
 };
 
 template <class Lines, int kRows, int kVecs>
-HWY_NOINLINE void multiply_tile(const Operands& operands, int64_t row, int64_t col) {
+HWY_NOINLINE void multiply_tile(Operands& operands, int64_t row, int64_t col) {
   constexpr int64_t kVecBytes = kLanes * Lines::kBytes;
-  constexpr int64_t kAhead = 2048;  // bytes
   const int64_t cols = operands.cols;
   const int64_t stride = operands.left_stride;
   const auto* left = static_cast<const float*>(operands.left) + row * stride;
   const auto* right = static_cast<const std::byte*>(operands.right) + col * Lines::kBytes;
   float* out = operands.sums + row * cols + col;
+  const std::byte* ahead = operands.ahead;
+  const int64_t ahead_step = divide_up(operands.ahead_step * kVecs * kLanes, kPanel);
 
   Vec sums[kRows][kVecs];
 #pragma GCC unroll 8
@@ -104,7 +135,8 @@ HWY_NOINLINE void multiply_tile(const Operands& operands, int64_t row, int64_t c
   }
   for (int64_t line = operands.lines; line > 0; --line, left += Lines::kDepth, right += cols * Lines::kBytes) {
 #pragma GCC unroll 8
-    for (int64_t byte = 0; byte < kVecs * kVecBytes; byte += 64) __builtin_prefetch(right + kAhead + byte);
+    for (int64_t byte = 0; byte < kVecs * kVecBytes; byte += 64) __builtin_prefetch(ahead + byte);
+    ahead += ahead_step;
 #pragma GCC unroll 2
     for (int word = 0; word < Lines::kDepth; ++word) {
       Vec columns[kVecs];
@@ -119,6 +151,7 @@ HWY_NOINLINE void multiply_tile(const Operands& operands, int64_t row, int64_t c
       }
     }
   }
+  operands.ahead = ahead;
 #pragma GCC unroll 8
   for (int64_t r = 0; r < kRows; ++r) {
 #pragma GCC unroll 8
@@ -126,18 +159,53 @@ HWY_NOINLINE void multiply_tile(const Operands& operands, int64_t row, int64_t c
   }
 }
 
-// Rows from `row` up to `end`.
+// Up to kTileRows rows, from `row` up to `end`.
 template <class Lines, int kRows = kTileRows>
-void multiply(const Operands& operands, int64_t row, int64_t end) {
+void multiply_rows(Operands& operands, int64_t row, int64_t end) {
+  if constexpr (kRows > 1) {
+    if (end - row < kRows) return multiply_rows<Lines, kRows - 1>(operands, row, end);
+  }
   // A lone row takes a wider tile, so that enough sums are in flight to keep up with memory.
   constexpr int kVecs = kRows == 1 ? HWY_MIN(8, kPanel / kLanes) : kTileVecs;
-  for (; row + kRows <= end; row += kRows) {
-    for (int64_t col = 0; col < operands.cols; col += int64_t{kVecs} * kLanes) {
-      multiply_tile<Lines, kRows, kVecs>(operands, row, col);
+  for (int64_t col = 0; col < operands.cols; col += int64_t{kVecs} * kLanes) {
+    multiply_tile<Lines, kRows, kVecs>(operands, row, col);
+  }
+}
+
+// Decodes a panel's lines once, for many tiles of rows to share.
+template <class Lines>
+void widen_lines(const std::byte* from, int64_t lines, float* to) {
+  for (int64_t line = 0; line < lines; ++line, from += kPanel * Lines::kBytes) {
+    for (int word = 0; word < Lines::kDepth; ++word, to += kPanel) {
+      for (int col = 0; col < kPanel; col += kLanes) {
+        hn::Store(Lines::load(from + col * Lines::kBytes, word), kF32, to + col);
+      }
     }
   }
-  if constexpr (kRows > 1) {
-    if (row < end) multiply<Lines, kRows - 1>(operands, row, end);
+}
+
+// The rows from `row` up to `end` times lines of a panel, which may be decoded into `room`. Meanwhile it prefetches as
+// many lines from `next`. It calls `done` with each tile's rows, while their sums are in the nearest cache.
+template <class Lines, class Done>
+HWY_INLINE void multiply(Operands operands, int64_t row, int64_t end, const std::byte* next, float* room, Done done) {
+  const int64_t bytes = operands.lines * kPanel * Lines::kBytes;
+  auto* multiply_some = multiply_rows<Lines>;
+  if constexpr (requires { typename Lines::Widened; }) {
+    if (end - row > int64_t{2} * kTileRows) {
+      widen_lines<Lines>(static_cast<const std::byte*>(operands.right), operands.lines, room);
+      operands.right = room;
+      operands.lines *= Lines::kDepth;
+      multiply_some = multiply_rows<typename Lines::Widened>;
+    }
+  }
+  operands.prefetch(next, bytes, end - row);
+  while (row < end) {
+    // The last two tiles share their rows evenly, since a thin one has too few sums in flight.
+    const int64_t left = end - row;
+    const int64_t rows = left <= kTileRows ? left : lesser(kTileRows, divide_up(left, 2));
+    multiply_some(operands, row, row + rows);
+    done(row, row + rows);
+    row += rows;
   }
 }
 

@@ -29,6 +29,7 @@ inline constexpr float kInfinity = __builtin_inff();
 
 HWY_INLINE int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 HWY_INLINE int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
+HWY_INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 HWY_INLINE Vec splat(float value) { return hn::Set(kF32, value); }
 
 template <class Tag>
@@ -116,14 +117,8 @@ class Array {
     HWY_LIKELY(index + kLanes <= end) ? store(index, value) : store_tail(from(index), end - index, value);
   }
 
-  // Copies `count` elements of the same type to every `stride`th place.
-  HWY_INLINE void spread(const void* source, int64_t count, int64_t stride) const {
-    switch (size_) {
-      case 1: return spread<1>(source, count, stride);
-      case 2: return spread<2>(source, count, stride);
-      default: return spread<4>(source, count, stride);
-    }
-  }
+  HWY_INLINE std::byte* data() const { return data_; }
+  HWY_INLINE int64_t element_bytes() const { return size_; }
 
  private:
   static HWY_NOINLINE Vec load_tail(Array tail, int64_t count) {
@@ -138,17 +133,22 @@ class Array {
     std::memcpy(tail.data_, padded, count * tail.size_);
   }
 
-  template <int64_t kSize>
-  HWY_INLINE void spread(const void* source, int64_t count, int64_t stride) const {
-    for (int64_t i = 0; i < count; ++i) {
-      std::memcpy(data_ + i * stride * kSize, static_cast<const std::byte*>(source) + i * kSize, kSize);
-    }
-  }
-
   std::byte* data_;
   DType type_;
   int size_;
 };
+
+// Calls `use` with the type as a template argument, so that its Arrays need no branches.
+template <class Use>
+HWY_INLINE void with_type(DType type, Use use) {
+  switch (type) {
+    case DType::bf16: return use.template operator()<DType::bf16>();
+    case DType::f16: return use.template operator()<DType::f16>();
+    case DType::e4m3: return use.template operator()<DType::e4m3>();
+    case DType::e5m2: return use.template operator()<DType::e5m2>();
+    default: return use.template operator()<DType::f32>();
+  }
+}
 
 // exp(x) for x <= 0. Unlike Highway's, it keeps a NaN and gives no subnormals, which are slow to multiply.
 HWY_INLINE Vec exp_negative(Vec x) {
@@ -167,6 +167,11 @@ HWY_INLINE Vec exp_negative(Vec x) {
   series = hn::MulAdd(series, r, splat(1));
   const Vec power = hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kU32, biased)));
   return hn::IfThenZeroElse(hn::Lt(x, splat(-87)), hn::Mul(series, power));
+}
+
+HWY_INLINE Vec silu(Vec x) {
+  const Vec decay = exp_negative(hn::Neg(hn::Abs(x)));
+  return hn::Mul(x, hn::Div(hn::IfNegativeThenElse(x, decay, splat(1)), hn::Add(decay, splat(1))));
 }
 
 // Keeps a NaN, and its relative accuracy near zero.
