@@ -95,11 +95,12 @@ class Bench {
   std::mt19937 random_;
 };
 
-// A program's `main`. The argument `sm80` chooses that tier.
+// A program's `main`. The argument `sm80` chooses that tier, and `invariant` batch-invariant mode.
 inline int run_bench(int argc, char** argv, const std::function<void(Bench&)>& run) {
   try {
-    const bool sm80 = std::ranges::count(std::span(argv, argc), std::string_view("sm80")) > 0;
-    Bench bench({.tier = sm80 ? std::optional(KernelTier::sm80) : std::nullopt});
+    const auto has = [&](std::string_view word) { return std::ranges::count(std::span(argv, argc), word) > 0; };
+    Bench bench(
+        {.tier = has("sm80") ? std::optional(KernelTier::sm80) : std::nullopt, .batch_invariant = has("invariant")});
     run(bench);
     return 0;
   } catch (const std::exception& error) {

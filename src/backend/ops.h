@@ -104,15 +104,18 @@ struct RopeStoreArgs {
   Tensor q;  // out: [tokens, heads * head_size] of layer.query_dtype()
 };
 
-// Shares out a step's attention work from the device-side lengths. Runs once a step, for all layers of this shape.
+// Shares out a step's attention work from the device-side lengths and block ids. Runs once a step, for all layers of
+// this shape.
 struct PlanAttentionArgs {
   AttentionDesc layer;
   Batch batch;
+  RowTables tables;
   void* workspace = nullptr;  // `attention_workspace` bytes, zeroed once when allocated
 };
 
 // out = softmax(scale * q k^T) v, where the token at position p sees the cached positions 0 to p, or the last
-// `layer.window` of them. Blocks that lie wholly before a sequence's earliest window are not read.
+// `layer.window` of them. Blocks that lie wholly before a sequence's earliest window are not read, except in
+// batch-invariant mode, where they must still hold their tokens.
 struct AttendArgs {
   AttentionDesc layer;
   Batch batch;

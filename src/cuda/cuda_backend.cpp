@@ -72,8 +72,7 @@ DeviceInfo open_device(const Options& options) {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const Options& options)
-      : info_(open_device(options)), attention_(info_, options.short_sums, stream()) {
+  explicit CudaBackend(const Options& options) : info_(open_device(options)), attention_(info_, options, stream()) {
     gemm_.emplace(*this, stream());
   }
 

@@ -14,6 +14,7 @@ struct Options {
   // 128 and an E4M3 cache.
   bool short_sums = false;
   bool batch_invariant = false;  // see backend/ops.h
+  bool always_share = false;  // for tests: attention reads a shared prefix once even in a batch too small to gain by it
 };
 
 // Whether this build has CUDA and the machine has an NVIDIA GPU. One that cannot be used, say for an old driver,

@@ -34,7 +34,7 @@ AttentionPlan::AttentionPlan(Backend& backend, const AttentionDesc& layer, int s
 
 void Pass::plan_attention() const {
   for (const AttentionPlan& plan : plans) {
-    backend.plan_attention({.layer = plan.layer, .batch = batch, .workspace = plan.workspace.data()});
+    backend.plan_attention({.layer = plan.layer, .batch = batch, .tables = tables, .workspace = plan.workspace.data()});
   }
 }
 

@@ -179,7 +179,7 @@ Output AttentionRig::run(ActFormat format, bool graph) {
         return all ? all.slice(step.first - cached, step.batch.tokens) : Tensor();
       };
       store(step);
-      backend_.plan_attention({layer_, step.batch, memory_.workspace.data()});
+      backend_.plan_attention({layer_, step.batch, tables_, memory_.workspace.data()});
       backend_.attend({.layer = layer_,
                        .batch = step.batch,
                        .tables = tables_,

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/error.h"
+
 namespace quire::test {
 namespace {
 
@@ -69,6 +71,10 @@ PagedModel::PagedModel(Backend& backend, const PagedOptions& options, const std:
   tables_.lengths = device_.array(std::vector<int32_t>(rows));
   tables_.blocks = device_.array(std::vector<int32_t>(rows * tables_.max_blocks, kWildIndex));
   tables_.sampling = device_.array(std::vector<RowSampling>(rows));
+  if (options.prompt_lengths.empty()) return;
+  std::vector<RowRules> rules(rows);
+  for (int64_t row = 0; row < rows; ++row) rules[row].prompt_length = options.prompt_lengths[row];
+  tables_.rules = device_.array(rules);
 }
 
 std::string PagedModel::label(const std::string& what) const {
@@ -80,13 +86,36 @@ void PagedModel::skip_to(int row, int position) {
   device_.write(tables_.lengths + row, {position});
 }
 
+void PagedModel::share(int row, int from, int blocks) {
+  Sequence& sequence = sequences_[row];
+  const Sequence& source = sequences_[from];
+  const int tokens = blocks * layer_.block_tokens;
+  QUIRE_CHECK(sequence.length() == 0 && tokens <= source.keys.rows);
+  std::copy_n(source.blocks.begin(), blocks, sequence.blocks.begin());
+  for (const auto half : {&Sequence::keys, &Sequence::values}) {
+    (sequence.*half).resize(tokens, kv_width_);
+    std::copy_n((source.*half).values.begin(), tokens * kv_width_, (sequence.*half).values.begin());
+  }
+  device_.write(tables_.lengths + row, {tokens});
+}
+
+Matrix PagedModel::draw(int row, int position, int tokens, int64_t cols, DType type, double deviation) {
+  if (!tables_.rules) return random_.matrix(tokens, cols, type, deviation);
+  Matrix result(tokens, cols);
+  const int64_t first = position * cols;
+  const uint64_t seed = 2 * row + (type == DType::f32 ? 1 : 0) + (cols << 32);
+  for (int64_t i = 0; i < std::ssize(result.values); ++i) result.values[i] = deviation * bell(seed, first + i);
+  round_all(result.values, type);
+  return result;
+}
+
 Matrix PagedModel::extend(const Work& work) {
   Sequence& sequence = sequences_[work.row];
   const bool fp8 = is_fp8(layer_.cache_dtype);
   const auto cache = [&](Row values, float scale) { round_all(values, layer_.cache_dtype, fp8 ? scale : 1); };
   const bool steer = options_.on_grid && fp8;
 
-  Matrix inputs = random_.matrix(work.tokens, 2 * kv_width_, layer_.dtype, options_.norm ? 0.5 : 1);
+  Matrix inputs = draw(work.row, sequence.length(), work.tokens, 2 * kv_width_, layer_.dtype, options_.norm ? 0.5 : 1);
   const int64_t first = sequence.keys.rows;
   sequence.keys.resize(first + work.tokens, kv_width_);
   sequence.values.resize(first + work.tokens, kv_width_);
@@ -180,7 +209,7 @@ void PagedModel::load_batch(const Step& step, const std::vector<Work>& work) {
 }
 
 void PagedModel::release_blocks(int row) {
-  if (layer_.window == 0) return;
+  if (layer_.window == 0 || tables_.rules) return;
   Sequence& sequence = sequences_[row];
   for (; (sequence.released + 1) * layer_.block_tokens <= sequence.length() + 1 - layer_.window; ++sequence.released) {
     device_->fill(static_cast<std::byte*>(rope_.cache.pages) + sequence.blocks[sequence.released] * page_bytes_,
@@ -215,7 +244,7 @@ void PagedModel::load(const Step& step, const std::vector<Work>& work) {
     release_blocks(item.row);
     const int first = sequences_[item.row].length();
     const Matrix inputs = extend(item);
-    Matrix queries = random_.matrix(item.tokens, q_width_, DType::f32);
+    Matrix queries = draw(item.row, first, item.tokens, q_width_, DType::f32, 1);
     in_parallel(item.tokens, [&](int64_t token) {
       const int position = first + static_cast<int>(token);
       const Row input = qkv[expected_q_.rows + token];
@@ -248,7 +277,7 @@ void PagedModel::enqueue_store(const Step& step) const {
 
 void PagedModel::enqueue(const Step& step) const {
   enqueue_store(step);
-  device_->plan_attention({layer_, step.batch, step.workspace});
+  device_->plan_attention({layer_, step.batch, tables_, step.workspace});
   for (const Activation& out : step.outs) {
     device_->attend({layer_, step.batch, tables_, step.q, scoring_.scale, scoring_.soft_cap, sinks_, rope_.cache,
                      step.workspace, out});

@@ -31,6 +31,8 @@ struct PagedOptions {
   double sharpness = kSharpness;
   float soft_cap = 0;
   std::optional<double> sinks;  // their mean
+  // For batch-invariant mode, by row. A token's inputs then depend on its row and position alone.
+  std::vector<int> prompt_lengths;
 };
 
 // One attention layer on a device, beside a float64 copy of what its cache must hold.
@@ -54,6 +56,8 @@ class PagedModel {
   void store(const std::vector<Work>& work);
   // Makes a row start at `position`. It cannot attend afterwards.
   void skip_to(int row, int position);
+  // Makes an empty row start with the first `blocks` blocks of row `from`, which must be full.
+  void share(int row, int from, int blocks);
 
   // The bounds of `work`, plus padding.
   Step make_step(const std::vector<Work>& work, int more_seqs = 0, int more_tokens = 0);
@@ -83,6 +87,8 @@ class PagedModel {
   void load_batch(const Step& step, const std::vector<Work>& work);
   // Fills with NaN the blocks that no later token of the row can see.
   void release_blocks(int row);
+  // Random numbers for a row's tokens from `position` on.
+  Matrix draw(int row, int position, int tokens, int64_t cols, DType type, double deviation);
   // Extends a row by random keys and values. Returns the inputs that produce them: keys, then values.
   Matrix extend(const Work& work);
   std::string label(const std::string& what) const;

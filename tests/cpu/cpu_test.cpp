@@ -82,7 +82,7 @@ class Cpu : public CpuFixture {
       // Entries that the window has left lead far from any memory.
       if (layer.window > 0)
         std::fill_n(blocks.begin(), std::max(0, first + 1 - layer.window) / block_tokens, INT32_MAX);
-      backend.plan_attention({layer, batch, workspace.data()});
+      backend.plan_attention({layer, batch, tables, workspace.data()});
       backend.attend({.layer = layer,
                       .batch = batch,
                       .tables = tables,

@@ -7,35 +7,60 @@
 #include <utility>
 
 #include "base/error.h"
-#include "cuda/attention/plan.h"
 
 namespace quire::cuda {
 namespace {
 
 constexpr int kDefaultBlockTokens = 64;
+constexpr int kSharingRounds = 8;  // what a pass over shared keys costs each worker beyond the keys themselves
+
+// Bounds the items of the sequences that have at least `least` tokens.
+int count_prefill(const Batch& batch, int group, int least) {
+  return batch.max_query < std::max(least, 2)
+             ? 0
+             : batch.tokens * group / kPrefillRows + std::min(batch.seqs, batch.tokens / least);
+}
 
 }  // namespace
 
-Plan::Plan(const AttentionDesc& layer, const Batch& batch, int processors, void* workspace)
+Plan::Plan(const AttentionDesc& layer, const Batch& batch, const PlanRules& rules, void* workspace)
     : group(layer.heads / layer.kv_heads),
       kv_heads(layer.kv_heads),
       window(layer.window > 0 ? std::min(layer.window, kNoWindow) : kNoWindow),
-      decode_rows(std::min(kDecodeRows, kDecodeTokens * group)),
-      max_workers(std::max(1, processors * decode_blocks(layer.head_size) / kv_heads)),
-      max_prefill(batch.max_query > kDecodeTokens
-                      ? batch.tokens * group / kPrefillRows + std::min(batch.seqs, batch.tokens / kDecodeTokens)
-                      : 0) {
+      invariant(rules.invariant),
+      decode_rows(std::min(kDecodeRows, (invariant ? 1 : kDecodeTokens) * group)),
+      max_workers(std::max(1, rules.processors * decode_blocks(layer.head_size) / kv_heads)),
+      max_splits(std::min(32, 256 / decode_rows)),
+      max_members(invariant || window != kNoWindow || 2 * group > kDecodeRows ? 0 : std::min(batch.seqs, kMaxMembers)),
+      min_saving(rules.always_share ? 0 : kSharingRounds * max_workers),
+      max_prefill(count_prefill(batch, group, invariant ? 1 : kDecodeTokens + 1)),
+      prefill_step(invariant ? rules.prefill_keys : layer.block_tokens),
+      // At most a worker's first and last items are splits. Members have partial results even if they are not split.
+      max_partials(2 * max_workers * decode_rows * (invariant ? max_splits : 1) +
+                   (max_members > 1 ? max_workers * kDecodeRows + 2 * max_members * group : 0)) {
   const auto place = [&]<class T>(T*& pointer, int64_t count) {
     pointer = workspace ? reinterpret_cast<T*>(static_cast<std::byte*>(workspace) + bytes) : nullptr;
     bytes += round_up(count * int64_t{sizeof(T)}, 256);
   };
+  const int64_t followers = invariant ? int64_t{std::min(batch.tokens, batch.seqs * kDecodeTokens)} *
+                                            ceil_div(group, kDecodeRows) * max_splits
+                                      : batch.seqs * ceil_div(kDecodeTokens * group, kDecodeRows) + max_members / 2;
   place(counts, 1);
-  const int64_t splits = int64_t{2} * max_workers * kv_heads;
-  place(arrivals, splits);
-  place(partials, splits * decode_rows * (padded_size(layer.head_size) + 4) * int64_t{sizeof(float)});
-  place(decode, max_workers + batch.seqs * ceil_div(kDecodeTokens * group, kDecodeRows));
+  place(arrivals, int64_t{kMaxMembers + 2 * max_workers} * kv_heads);
+  place(partials, int64_t{max_partials} * kv_heads * (padded_size(layer.head_size) + 4) * int64_t{sizeof(float)});
+  place(members, max_members);
+  place(decode, int64_t{2} * max_workers + followers);
   place(prefill, max_prefill);
 }
+
+Attention::Attention(const DeviceInfo& device, const Options& options, cudaStream_t stream)
+    : sm90_(device.tier == KernelTier::sm90),
+      rules_{.processors = device.processors,
+             .prefill_keys = sm90_ ? sm90::kPrefillKeys : sm80::kPrefillKeys,
+             .invariant = options.batch_invariant,
+             .always_share = options.always_share},
+      short_sums_(options.short_sums),
+      stream_(stream) {}
 
 AttentionChoice Attention::select(AttentionDesc layer) const {
   if (size_of(layer.dtype) != 2) fail("the GPU runs models in bfloat16 or float16, not in {}", layer.dtype);
@@ -69,12 +94,12 @@ bool Attention::multiplies_fp8(const AttentionDesc& layer) const {
 }
 
 int64_t Attention::workspace(const AttentionDesc& layer, int seqs, int tokens) const {
-  return Plan(layer, {.seqs = seqs, .tokens = tokens, .max_query = tokens}, processors_, nullptr).bytes;
+  return Plan(layer, {.seqs = seqs, .tokens = tokens, .max_query = tokens}, rules_, nullptr).bytes;
 }
 
 void Attention::plan(const PlanAttentionArgs& args) {
   just_planned_ = true;
-  launch_plan(Plan(args.layer, args.batch, processors_, args.workspace), args.batch, Pages(args.layer, nullptr),
+  launch_plan(Plan(args.layer, args.batch, rules_, args.workspace), args.batch, args.tables, Pages(args.layer, nullptr),
               stream_);
 }
 
@@ -84,7 +109,7 @@ void Attention::attend(const AttendArgs& args) {
   const CacheLayer scales = is_fp8(layer.cache_dtype) ? args.cache : CacheLayer{};
   const float scale = args.scale * scales.k_scale * (layer.fp8_queries ? args.cache.q_scale : 1);
   const AttendParams params{
-      .plan = Plan(layer, args.batch, processors_, args.workspace),
+      .plan = Plan(layer, args.batch, rules_, args.workspace),
       .pages = Pages(layer, args.cache.pages),
       .block_tables = args.tables.blocks,
       .max_blocks = args.tables.max_blocks,
@@ -104,8 +129,8 @@ void Attention::attend(const AttendArgs& args) {
     sm80::launch_prefill(layer, params, stream_);
     return sm80::launch_decode(layer, params, stream_);
   }
-  multiplies_fp8(layer) ? sm90::launch_fp8_prefill(layer, params, processors_, short_sums_, stream_)
-                        : sm90::launch_prefill(layer, params, processors_, stream_);
+  multiplies_fp8(layer) ? sm90::launch_fp8_prefill(layer, params, rules_.processors, short_sums_, stream_)
+                        : sm90::launch_prefill(layer, params, rules_.processors, stream_);
   sm90::launch_decode(layer, params, !std::exchange(just_planned_, false), stream_);
 }
 

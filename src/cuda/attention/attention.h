@@ -5,18 +5,15 @@
 #include <cstdint>
 
 #include "backend/backend.h"
+#include "cuda/attention/plan.h"
+#include "cuda/cuda_backend.h"
 
 namespace quire::cuda {
 
 // Paged attention: what it can run, and which kernels run it.
 class Attention {
  public:
-  // For `short_sums`, see Options.
-  Attention(const DeviceInfo& device, bool short_sums, cudaStream_t stream)
-      : processors_(device.processors),
-        sm90_(device.tier == KernelTier::sm90),
-        short_sums_(short_sums),
-        stream_(stream) {}
+  Attention(const DeviceInfo& device, const Options& options, cudaStream_t stream);
 
   AttentionChoice select(AttentionDesc layer) const;
   int64_t workspace(const AttentionDesc& layer, int seqs, int tokens) const;
@@ -33,8 +30,8 @@ class Attention {
  private:
   bool multiplies_fp8(const AttentionDesc& layer) const;
 
-  int processors_;
   bool sm90_;
+  PlanRules rules_;
   bool short_sums_;
   cudaStream_t stream_;
   bool just_planned_ = true;  // the kernel ahead of the next `attend` may be the one that writes its plan

@@ -6,7 +6,7 @@
 
 // Attention for a few rows, which memory bounds. The warps deal the keys out among themselves and stream them. Up to 16
 // rows, there is no barrier between them; with more, a team of warps shares its keys and each takes 16 rows. The teams'
-// results are merged, and then those of the sequence's splits.
+// results are merged, and then those of the sequence's splits, shared or not.
 //
 // A tier's Feed brings the runs: it has a Variant `V`, the `kStages` of a warp's ring, each of `kRuns`, `fetch` and
 // `await` for a stage, and `end_item`.
@@ -30,6 +30,20 @@ struct Layout {
   }
 };
 
+// A Task whose rows may belong to several sequences.
+struct MixedTask : Task {
+  // The same, for finding or writing this one row.
+  __device__ Task of_row(int row) const {
+    Task task = *this;
+    if (item.members > 1) {
+      const int member = min(row, item.rows - 1) / params.plan.group;
+      task.item.first_token = params.plan.members[item.counter + member].token - member;
+    }
+    return task;
+  }
+  __device__ int64_t offset(int row) const { return of_row(row).offset(row); }
+};
+
 // A lane's share of a Partial: four channels of each 128.
 template <int kHeadSize>
 struct Piece {
@@ -40,20 +54,49 @@ struct Piece {
 
   // `read` fetches a float or a float4 from its address.
   template <class Read>
-  __device__ void merge(const Partial<kHeadSize>& other, Read read) {
-    const float other_top = read(&other.top);
-    const float higher = fmaxf(top, other_top);
+  __device__ static Piece load(const Partial<kHeadSize>& from, Read read) {
+    Piece piece{.top = read(&from.top), .weight = read(&from.weight)};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) piece.values[i] = read(reinterpret_cast<const float4*>(&from.values[channel(i)]));
+    return piece;
+  }
+
+  // The roundings are spelled out, so that every row gets the same ones however a loop over rows is compiled.
+  __device__ void merge(const Piece& other) {
+    const float higher = fmaxf(top, other.top);
     const float mine = fast_exp2(top - higher);
-    const float theirs = fast_exp2(other_top - higher);
+    const float theirs = fast_exp2(other.top - higher);
+    const auto mix = [&](float a, float b) { return fmaf(a, mine, b * theirs); };
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const float4 a = values[i];
-      const float4 b = read(reinterpret_cast<const float4*>(&other.values[channel(i)]));
-      values[i] = {a.x * mine + b.x * theirs, a.y * mine + b.y * theirs, a.z * mine + b.z * theirs,
-                   a.w * mine + b.w * theirs};
+      const float4 b = other.values[i];
+      values[i] = {mix(a.x, b.x), mix(a.y, b.y), mix(a.z, b.z), mix(a.w, b.w)};
     }
-    weight = weight * mine + read(&other.weight) * theirs;
+    weight = mix(weight, other.weight);
     top = higher;
+  }
+
+  // All the splits of one of a member's rows, in their own order. It reads several before it waits for any.
+  __device__ static Piece gather(const Partial<kHeadSize>* partials, const Member& member, int row) {
+    constexpr int kAtOnce = 8;
+    const int count = member.shared.count + member.own.count;
+    Piece sum;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kAtOnce) {
+      Piece pieces[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int split = first + i;
+        const int own = split - member.shared.count;
+        const int at =
+            own < 0 ? member.shared.first + split * member.shared.stride : member.own.first + own * member.own.stride;
+        if (split < count) pieces[i] = load(partials[at + row], [](auto* from) { return __ldcg(from); });
+      }
+#pragma unroll
+      for (const Piece& piece : pieces) sum.merge(piece);  // an empty one changes nothing
+    }
+    return sum;
   }
 
   __device__ void save(Partial<kHeadSize>& to) const {
@@ -78,7 +121,7 @@ struct Piece {
 // Runs this warp's rows against its team's share of the keys, and leaves a Partial for each row in its ring. A team has
 // 1, 2 or 4 warps, each of which fetches one stage a round.
 template <class Feed>
-__device__ void stream_keys(const Task& task, Feed& feed, int team_warps) {
+__device__ void stream_keys(const MixedTask& task, Feed& feed, int team_warps) {
   using V = typename Feed::V;
   using L = Layout<Feed>;
   constexpr int kStageKeys = Feed::kRuns * kRunKeys;
@@ -130,9 +173,29 @@ __device__ void stream_keys(const Task& task, Feed& feed, int team_warps) {
   }
 }
 
+// Counts this item in with each sequence that it has rows of, as `last_to_arrive` does, and returns whether it was the
+// last for any. Those are left in `ended`, and the others as empty Members. A tile without members counts as one.
+__device__ inline bool arrive(const Task& task, Member* ended) {
+  const Plan& plan = task.params.plan;
+  const Item& item = task.item;
+  const int self = threadIdx.x;
+  bool last = false;
+  __syncthreads();
+  if (self < max(item.members, 1)) {
+    Member member{.own = {item.first_partial, item.splits, item.rows}};
+    if (item.members > 0) member = plan.members[item.counter + self];
+    int& arrivals = plan.arrivals[(item.counter + self) * plan.kv_heads + task.kv_head];
+    last = count_in(&arrivals) == member.shared.count + member.own.count - 1;
+    if (last) arrivals = 0;
+    ended[self] = last ? member : Member();
+  }
+  return __syncthreads_or(last) != 0;
+}
+
 template <class Feed>
-__device__ void run_item(const Task& task, Feed& feed) {
-  using Row = typename Layout<Feed>::Row;
+__device__ void run_item(const MixedTask& task, Feed& feed) {
+  using L = Layout<Feed>;
+  using Row = typename L::Row;
   using P = Piece<Feed::V::kHeadSize>;
   const Plan& plan = task.params.plan;
   const Item& item = task.item;
@@ -148,30 +211,26 @@ __device__ void run_item(const Task& task, Feed& feed) {
       handle(row, min(row, item.rows - 1));
     }
   };
-  const auto split_index = [&](int split) { return (item.first_partial + split) * plan.kv_heads + task.kv_head; };
-  const auto of_split = [&](int split, int row) -> Row& {
-    return reinterpret_cast<Row*>(plan.partials)[split_index(split) * plan.decode_rows + row];
-  };
-
+  Row* partials = reinterpret_cast<Row*>(plan.partials) + ptrdiff_t{task.kv_head} * plan.max_partials;
+  const bool whole = item.splits == 1 && item.members == 0;
   for_each_row([&](int row, int source) {
     P piece;
     for (int warp = source / 16; warp < kWarps; warp += team_warps) {
-      piece.merge(reinterpret_cast<const Row*>(Layout<Feed>::ring(warp))[source % 16],
-                  [](auto* from) { return *from; });
+      piece.merge(P::load(reinterpret_cast<const Row*>(L::ring(warp))[source % 16], [](auto* from) { return *from; }));
     }
-    if (item.splits == 1) return piece.finish(task, row);
-    if (row == source) piece.save(of_split(item.split, row));
+    if (whole) return piece.finish(task, row);
+    if (row == source) piece.save(partials[item.first_partial + item.split * item.rows + row]);
   });
 
   // Whichever split ends last merges them all, in their own order, so the result does not depend on which it is.
-  if (item.splits == 1 || !last_to_arrive(plan.arrivals + split_index(0), item.splits)) return;
+  auto* ended = reinterpret_cast<Member*>(L::ring(0));
+  if (whole || !arrive(task, ended)) return;
+  const int member_rows = item.members > 1 ? plan.group : item.rows;
   for_each_row([&](int row, int source) {
-    P piece;
-#pragma unroll 8
-    for (int split = 0; split < item.splits; ++split) {
-      piece.merge(of_split(split, source), [](auto* from) { return __ldcg(from); });
-    }
-    piece.finish(task, row);
+    const Member member = ended[source / member_rows];
+    const bool wanted = member.own.count > 0;
+    if (!__any_sync(kAllLanes, wanted)) return;
+    P::gather(partials, member, source % member_rows).finish(task.of_row(row), wanted ? row : item.rows);
   });
 }
 
@@ -180,18 +239,22 @@ template <class Feed>
 __device__ void work(const AttendParams& params, Feed feed) {
   const Plan& plan = params.plan;
   const int worker = blockIdx.x / plan.kv_heads;
-  Task task{params, static_cast<int>(blockIdx.x % plan.kv_heads), plan.decode[worker]};
-  const bool has_work = worker < plan.counts->workers;
-  // Of the kernel before, only the queries and the newest keys are needed, and a prefetch cannot make those stale.
+  MixedTask task{{params, static_cast<int>(blockIdx.x % plan.kv_heads), plan.decode[worker]}};
+  if (worker >= plan.counts->workers) {
+    // One block must wait, so that the end of this kernel still implies the end of those before it.
+    let_next_start();
+    if (blockIdx.x == 0) await_previous();
+    return;
+  }
+  // Of the kernels before, only the queries and the newest keys are needed, and a prefetch cannot make those stale.
   const int run_bytes = kRunKeys * params.pages.token_bytes;
-  if (has_work && threadIdx.x * run_bytes < kPrefetchBytes) {
+  if (threadIdx.x * run_bytes < kPrefetchBytes) {
     const int first = task.item.first_key + threadIdx.x / 2 * kRunKeys;
     const int offset = threadIdx.x % 2 == 0 ? 0 : params.pages.values_offset;
     if (first < task.item.end_key) prefetch(task.key(first) + offset, run_bytes);
   }
   await_previous();
   let_next_start();
-  if (!has_work) return;
   while (true) {
     run_item(task, feed);
     if (task.item.next == 0) return;

@@ -23,6 +23,7 @@ __global__ void __launch_bounds__(Layout<V>::kThreads, 256 / Layout<V>::kThreads
   constexpr int kTiles = L::kTiles;
   constexpr int kWarpRows = 16 * kTiles;
   constexpr int kStageKeys = L::kRuns * kRunKeys;
+  static_assert(kPrefillKeys % kStageKeys == 0);
   extern __shared__ uint4 shared[];
   if (blockIdx.x >= Task::prefill_count(params)) return;
   const Task task = Task::prefill(params, blockIdx.x);

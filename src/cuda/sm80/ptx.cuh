@@ -7,10 +7,16 @@
 // The instructions of the sm80 tier. Shared memory is addressed by 32-bit offsets.
 namespace quire::cuda::sm80 {
 
-// Starts a copy of 16 bytes, or of zeros if not `valid`.
-__device__ inline void copy_async(uint32_t to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0)
-               : "memory");
+// Starts a copy of 8 or 16 bytes, or of zeros if not `valid`.
+template <int kBytes = 16>
+__device__ void copy_async(uint32_t to, const void* from, bool valid) {
+  const int bytes = valid ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(bytes), "n"(kBytes)
+                 : "memory");
+  }
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -48,8 +48,8 @@ void run_items(const AttendParams& params, int items, cudaStream_t stream) {
 }
 
 // The left operands of Q K^T for 16 rows. Rows past the item's repeat its last; padding channels are zero.
-template <class V>
-__device__ void load_queries(const Task& task, int first_row, uint4 (&queries)[V::kSteps]) {
+template <class V, class AnyTask>
+__device__ void load_queries(const AnyTask& task, int first_row, uint4 (&queries)[V::kSteps]) {
   const int row = first_row + threadIdx.x % kWarp / 4;
   const auto read_all = [&]<class Pair>(const Pair* pairs) {
     const auto start = [&](int own) {

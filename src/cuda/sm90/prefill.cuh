@@ -196,6 +196,8 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
     publish_shared();
   }
   __syncthreads();
+  await_previous();
+  let_next_start();  // the decode kernel's idle blocks then come and go as the first of these end
 
   const int group = warp_number() / (kGroupThreads / kWarp);
   if (group == 0) {
@@ -209,12 +211,13 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
 
 template <class Path>
 void run_prefill(const AttendParams& params, int processors, cudaStream_t stream) {
+  static_assert(kPrefillKeys % Path::kKeys == 0);
   const int blocks = std::min(processors, params.plan.max_prefill * params.plan.kv_heads);
   if (blocks == 0) return;
   const CUtensorMap map = map_cache(params.pages, std::min(1 << params.pages.block_shift, int{Path::kKeys}));
   allow_shared_bytes<prefill_kernel<Path>, Tiles<Path>::kBytes>();
-  run("launching attention", prefill_kernel<Path>, {dim3(blocks), kPrefillThreads, Tiles<Path>::kBytes}, stream, params,
-      map);
+  run("launching attention", prefill_kernel<Path>, {dim3(blocks), kPrefillThreads, Tiles<Path>::kBytes, true}, stream,
+      params, map);
 }
 
 }  // namespace quire::cuda::sm90

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "cuda/common/vendor.cuh"
+#include "cuda/sm80/ptx.cuh"
 
 // The instructions of the sm90 tier. Shared memory is addressed by 32-bit offsets.
 namespace quire::cuda::sm90 {
@@ -66,15 +67,7 @@ __device__ T load_shared(uint32_t address) {
   return *static_cast<const T*>(__cvta_shared_to_generic(address));
 }
 
-// Starts a copy of 8 or 16 bytes, or of zeros if not `valid`.
-template <int kBytes>
-__device__ void copy_async(uint32_t to, const void* from, bool valid) {
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(valid ? 8 : 0) : "memory");
-  }
-}
+using sm80::copy_async;
 
 // Starts copying the map's box at (column, row).
 __device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int column, int row, Barrier done) {
