@@ -38,7 +38,8 @@ struct GatherInputsArgs {
   Batch batch;
 };
 
-// out[i] = table[indices[i]]: the embedding, and the choice of rows for the output head.
+// out[i] = table[indices[i]]: the embedding, and the choice of tokens that sample. Rows need only be whole 32-bit
+// words.
 struct TakeRowsArgs {
   Tensor table;
   const int32_t* indices = nullptr;

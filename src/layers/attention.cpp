@@ -97,7 +97,7 @@ void Attention::set_key_offsets(Backend& backend, const Tensor& qkv) const {
   }
 }
 
-Tensor Attention::operator()(Pass& pass, const Activation& x) const {
+Activation Attention::operator()(Pass& pass, const Activation& x) const {
   const AttentionPlan& plan = pass.plans[pass.probe ? 0 : group_->kind_of(layer_)];
   const AttentionDesc& shape = plan.layer;
   CacheLayer cache = scales_;
@@ -128,7 +128,7 @@ Tensor Attention::operator()(Pass& pass, const Activation& x) const {
                          .workspace = plan.workspace.data(),
                          .out = to});
   });
-  return out_(pass, mixed, pass.scratch.delta);
+  return mixed;
 }
 
 }  // namespace quire

@@ -15,7 +15,8 @@ class Attention {
   Attention(Loader& loader, const std::string& name, AttentionGroup& group, bool qk_norm);
 
   const Linear& first() const { return qkv_; }
-  Tensor operator()(Pass& pass, const Activation& x) const;
+  const Linear& last() const { return out_; }
+  Activation operator()(Pass& pass, const Activation& x) const;  // up to the input of `last`
 
  private:
   void set_key_offsets(Backend& backend, const Tensor& qkv) const;

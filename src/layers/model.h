@@ -20,8 +20,8 @@ class Model {
 
   // A pass calls these in order. They are apart so that a pipeline stage can run the middle alone.
   virtual Hidden embed(Pass& pass) const = 0;
-  virtual Hidden forward(Pass& pass, Hidden hidden) const = 0;
-  virtual Tensor finish(Pass& pass, Hidden hidden) const = 0;  // [tokens, hidden]: the head's input
+  virtual Hidden forward(Pass& pass, Hidden hidden) const = 0;  // calls Pass::narrow
+  virtual Tensor finish(Pass& pass, Hidden hidden) const = 0;   // [tokens, hidden]: the head's input
 
   // The runner applies it, to the few rows whose logits are wanted.
   virtual const Linear& head() const = 0;

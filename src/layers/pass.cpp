@@ -27,7 +27,7 @@ Scratch::Scratch(Backend& backend, DType dtype, int tokens, const Widths& widths
       projected(backend.allocate(tokens * widths.projected * size_of(dtype))),
       queries(backend.allocate(tokens * widths.queries * size_of(dtype))),
       input(backend, dtype, tokens, std::max(widths.hidden, widths.queries)),
-      gated(backend, dtype, tokens, widths.gated) {}
+      gated(backend, dtype, tokens, std::max(widths.gated, widths.queries)) {}
 
 AttentionPlan::AttentionPlan(Backend& backend, const AttentionDesc& layer, int seqs, int tokens)
     : layer(layer), workspace(backend.zeroed(backend.attention_workspace(layer, seqs, tokens))) {}
@@ -36,6 +36,24 @@ void Pass::plan_attention() const {
   for (const AttentionPlan& plan : plans) {
     backend.plan_attention({.layer = plan.layer, .batch = batch, .tables = tables, .workspace = plan.workspace.data()});
   }
+}
+
+void Pass::narrow(Activation& attended, Tensor& residual) {
+  if (picks.indices == nullptr) return;
+  const auto take = [&](const Tensor& from, void* to) {
+    backend.take_rows({.table = from, .indices = picks.indices, .out = {to, from.dtype, batch.tokens, from.cols}});
+  };
+  batch.tokens = static_cast<int>(picks.residual.rows);
+  const Tensor& values = attended.values;
+  const Activation kept = scratch.gated.view(attended.format, batch.tokens, values.cols);
+  take(residual, picks.residual.data);
+  take(values, kept.values.data);
+  if (const ActFormat::Kind kind = attended.format.kind; kind == ActFormat::fp8_token || kind == ActFormat::fp8_group) {
+    const int64_t scales = kind == ActFormat::fp8_token ? 1 : ceil_div(values.cols, kScaleGroup);
+    take({attended.scales, DType::f32, values.rows, scales}, kept.scales);
+  }
+  attended = kept;
+  residual = picks.residual;
 }
 
 }  // namespace quire

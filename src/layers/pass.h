@@ -39,7 +39,7 @@ struct Scratch {
   Buffer projected;  // the output of a fused projection
   Buffer queries;
   InputBuffer input;  // from a norm or from attention
-  InputBuffer gated;  // apart from `input`, since one op reads that and writes this
+  InputBuffer gated;  // apart from `input`, since an op may read that and write this
 };
 
 // Where a step's attention work is shared out, for all the layers of one kind.
@@ -48,6 +48,12 @@ struct AttentionPlan {
 
   AttentionDesc layer;
   Buffer workspace;
+};
+
+// The only tokens of a pass whose final states are wanted.
+struct Picks {
+  const int32_t* indices = nullptr;  // in the batch; null if all are wanted
+  Tensor residual;                   // room for theirs
 };
 
 // All that a layer needs to run one step.
@@ -65,12 +71,17 @@ struct Pass {
   // Once a pass, before the first layer.
   void plan_attention() const;
 
+  // After the last attention, tokens no longer bear on each other. So this drops all but the picks from its output,
+  // from the residual and from `batch.tokens`.
+  void narrow(Activation& attended, Tensor& residual);
+
   Backend& backend;
   const Scratch& scratch;
   Batch batch;
   RowTables tables;
   std::span<void* const> pages;          // by layer
   std::span<const AttentionPlan> plans;  // by kind of layer
+  Picks picks;
   bool probe = false;  // in `probe_keys`, where all layers follow the first plan and measure their keys
 };
 

@@ -21,8 +21,10 @@ struct Block {
         mlp_norm(loader, name + ".post_attention_layernorm"),
         mlp(loader, name + ".mlp") {}
 
-  Hidden forward(Pass& pass, Hidden hidden) const {
-    hidden.delta = attention(pass, attention_norm(pass, hidden, attention.first()));
+  Hidden forward(Pass& pass, Hidden hidden, bool last) const {
+    Activation attended = attention(pass, attention_norm(pass, hidden, attention.first()));
+    if (last) pass.narrow(attended, hidden.residual);
+    hidden.delta = attention.last()(pass, attended, pass.scratch.delta);
     hidden.delta = mlp(pass, mlp_norm(pass, hidden, mlp.first()));
     return hidden;
   }
@@ -65,7 +67,7 @@ class Llama final : public Model {
 
   Hidden forward(Pass& pass, Hidden hidden) const override {
     pass.plan_attention();
-    for (const Block& block : blocks_) hidden = block.forward(pass, hidden);
+    for (const Block& block : blocks_) hidden = block.forward(pass, hidden, &block == &blocks_.back());
     return hidden;
   }
 

@@ -27,7 +27,9 @@ std::string label(const Matrix& matrix, ActFormat format) {
 }
 
 TEST_P(Ops, TakeRows) {
-  for (const auto [tokens, width] : sizes(gpu())) {
+  std::vector<Size> with_narrow = sizes(gpu());
+  with_narrow.insert(with_narrow.end(), {{5, 2}, {7, 6}});
+  for (const auto [tokens, width] : with_narrow) {
     Device device(backend());
     const Matrix table = random_.matrix(11, width, dtype());
     std::vector<int32_t> indices(tokens);

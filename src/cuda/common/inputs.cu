@@ -49,9 +49,10 @@ __global__ void gather_inputs_kernel(GatherInputsArgs args) {
   }
 }
 
+template <class Piece>
 __global__ void take_rows_kernel(TakeRowsArgs args, int64_t pieces) {
-  const uint4* from = static_cast<const uint4*>(args.table.data) + args.indices[blockIdx.x] * pieces;
-  uint4* to = static_cast<uint4*>(args.out.data) + blockIdx.x * pieces;
+  const Piece* from = static_cast<const Piece*>(args.table.data) + args.indices[blockIdx.x] * pieces;
+  Piece* to = static_cast<Piece*>(args.out.data) + blockIdx.x * pieces;
   for (int i = threadIdx.x; i < pieces; i += blockDim.x) to[i] = from[i];
 }
 
@@ -74,8 +75,10 @@ void launch(const GatherInputsArgs& args, cudaStream_t stream) {
 }
 
 void launch(const TakeRowsArgs& args, cudaStream_t stream) {
-  const int64_t pieces = args.table.row_bytes() / int64_t{sizeof(uint4)};
-  run("launching take_rows", take_rows_kernel, {dim3(args.out.rows), threads_for(pieces, 512)}, stream, args, pieces);
+  const bool wide = args.table.row_bytes() % sizeof(uint4) == 0;
+  const int64_t pieces = args.table.row_bytes() / (wide ? sizeof(uint4) : sizeof(uint32_t));
+  const auto kernel = wide ? take_rows_kernel<uint4> : take_rows_kernel<uint32_t>;
+  run("launching take_rows", kernel, {dim3(args.out.rows), threads_for(pieces, 512)}, stream, args, pieces);
 }
 
 }  // namespace quire::cuda
