@@ -160,6 +160,7 @@ class CommandReader {
     variable("VLLM_LOGGING_LEVEL", [&](Text value) { command_.log_level = parse_level(value); });
     variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN",
              [&](Text value) { model.allow_long_max_model_len = parse_switch(value); });
+    variable("VLLM_BATCH_INVARIANT", [&](Text value) { model.batch_invariant = parse_switch(value); });
     variable("VLLM_MAX_STOP_STRINGS", integer(frontend.max_stop_strings, 0));
     variable("VLLM_API_KEY", [&](Text value) { server.api_keys = {value}; });
     variable("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", integer(server.keep_alive_seconds, 1));

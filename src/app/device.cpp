@@ -16,11 +16,11 @@ Device device_for(Device device, std::optional<KernelTier> tier) {
   return cpu ? Device::cpu : Device::cuda;
 }
 
-std::unique_ptr<Backend> open_backend(Device device, std::optional<KernelTier> tier) {
+std::unique_ptr<Backend> open_backend(Device device, std::optional<KernelTier> tier, bool batch_invariant) {
   const Device wanted = device_for(device, tier);
   if (wanted == Device::cpu || (wanted == Device::automatic && !cuda::available())) return cpu::make_backend();
   try {
-    return cuda::make_backend({.tier = tier});
+    return cuda::make_backend({.tier = tier, .batch_invariant = batch_invariant});
   } catch (const Error& error) {
     if (!tier || cuda::available()) throw;
     fail("kernel tier {} needs a GPU, but {}", *tier, error.what());

@@ -14,7 +14,7 @@ enum class Device : uint8_t { automatic, cuda, cpu };
 // The device that the two ask for together. Throws Error if they contradict each other.
 Device device_for(Device device, std::optional<KernelTier> tier);
 
-// Throws Error with the reason if this machine cannot run that.
-std::unique_ptr<Backend> open_backend(Device device, std::optional<KernelTier> tier);
+// Throws Error with the reason if this machine cannot run that. The CPU is batch-invariant unasked.
+std::unique_ptr<Backend> open_backend(Device device, std::optional<KernelTier> tier, bool batch_invariant = false);
 
 }  // namespace quire

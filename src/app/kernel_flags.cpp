@@ -114,6 +114,8 @@ void add_kernel_flags(FlagParser& parser, ModelOptions& model) {
       "--compilation-config -cc", "JSON", "pass_config's fuse_attn_quant, fuse_norm_quant and fuse_act_quant (true)",
       [&parser, &model](Text value) { read_compilation_config(parser, value, model); }, Takes::json);
   group.toggle("--enforce-eager", "Use no CUDA graphs (off)", model.enforce_eager);
+  group.toggle("--batch-invariant", "Give a request the same logits in any batch (VLLM_BATCH_INVARIANT, or off)",
+               model.batch_invariant);
 }
 
 }  // namespace quire

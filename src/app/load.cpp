@@ -97,7 +97,8 @@ RunnerConfig choose_limits(const Backend& backend, int model_len, const ModelOpt
           .depth = options.async_scheduling && backend.info().gpu ? 2 : 1,
           .max_logprobs = options.max_logprobs,
           .logprobs_mode = options.logprobs_mode,
-          .graphs = !options.enforce_eager};
+          .graphs = !options.enforce_eager,
+          .batch_invariant = options.batch_invariant};
 }
 
 // Builds the model without its weights, so that a layer which cannot run, or weights that cannot fit, are refused
@@ -115,7 +116,7 @@ void rehearse(const Backend& backend, const Checkpoint& checkpoint, Precision pr
 }
 
 std::unique_ptr<Backend> open_device(const ModelOptions& options) {
-  return open_backend(options.device, options.kernel_tier);
+  return open_backend(options.device, options.kernel_tier, options.batch_invariant);
 }
 
 void log_model(const Checkpoint& checkpoint, const Precision& precision) {
@@ -181,6 +182,7 @@ std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOpt
                  options);
   runner->start(cache.blocks, cache.model_len);
   log::info("A step takes {} sequences and {} tokens", config.rows, config.step_tokens);
+  if (options.batch_invariant) log::info("Batch-invariant: a request's logits do not depend on other requests");
   if (!options.dry) {
     log::info(
         "Opened the device in {:.2f} s, loaded in {:.2f} s, warmed up in {:.2f} s, made the cache and graphs in {:.2f} "

@@ -41,6 +41,7 @@ struct ModelOptions {
   bool enable_chunked_prefill = true;
   bool async_scheduling = true;
   bool enforce_eager = false;
+  bool batch_invariant = false;
   bool fuse_attn_quant = true;
   bool fuse_norm_quant = true;
   bool fuse_act_quant = true;

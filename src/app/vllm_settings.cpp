@@ -157,7 +157,6 @@ constexpr Settings kVariables[] = {
     {notice, kCompiler, "VLLM_CACHE_ROOT"},
     {notice, kObsolete, "VLLM_USE_V1"},
     {notice, "Quire sends no usage statistics", "VLLM_NO_USAGE_STATS VLLM_DO_NOT_TRACK VLLM_USAGE_*"},
-    {refuse, "results can differ in rounding from batch to batch", "VLLM_BATCH_INVARIANT=0|false"},
     {refuse, "Quire takes a folder or a Hugging Face id", "VLLM_USE_MODELSCOPE=0|false VLLM_MODEL_REDIRECT_PATH"},
     {refuse, kOneGpu, "VLLM_DP_SIZE=1"},
     {refuse, "pass --query-dtype model", "VLLM_FLASHINFER_DISABLE_Q_QUANTIZATION=0|false"},

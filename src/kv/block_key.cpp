@@ -10,7 +10,7 @@ namespace quire {
 namespace {
 
 // Whatever else changes a block's contents, or who may share it, gets a tag of its own here.
-enum class Field : uint32_t { parent, tokens, salt };
+enum class Field : uint32_t { parent, tokens, salt, outputs };
 
 }  // namespace
 
@@ -55,10 +55,11 @@ BlockKey KeyChain::salted_root(std::string_view salt) {
   return digest_->finish();
 }
 
-BlockKey KeyChain::next(const BlockKey& parent, std::span<const Token> tokens) {
+BlockKey KeyChain::next(const BlockKey& parent, std::span<const Token> tokens, int outputs) {
   digest_->start();
   digest_->add(Field::parent, std::as_bytes(std::span(parent)));
   digest_->add(Field::tokens, std::as_bytes(tokens));
+  if (outputs > 0) digest_->add(Field::outputs, std::as_bytes(std::span(&outputs, 1)));
   return digest_->finish();
 }
 

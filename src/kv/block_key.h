@@ -25,7 +25,8 @@ class KeyChain {
   // Takes its place for requests with a cache salt. An empty salt is none.
   BlockKey salted_root(std::string_view salt);
 
-  BlockKey next(const BlockKey& parent, std::span<const Token> tokens);
+  // A block whose last `outputs` tokens were run as output matches only one of which the same holds.
+  BlockKey next(const BlockKey& parent, std::span<const Token> tokens, int outputs = 0);
 
  private:
   class Digest;

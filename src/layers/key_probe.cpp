@@ -50,6 +50,7 @@ void probe_keys(Backend& backend, const Model& model) {
   const Buffer device_positions = backend.uploaded(positions);
   const Buffer slots = backend.uploaded(std::vector<int64_t>(positions.begin(), positions.end()));
   const Buffer starts = backend.uploaded(std::vector<int32_t>{0, kTokens});
+  const Buffer rules = backend.uploaded(std::vector<RowRules>{{.prompt_length = kTokens}});
   auto* const zero = starts.as<int32_t>();
   auto* const length = zero + 1;
   Pass pass{.backend = backend,
@@ -68,7 +69,8 @@ void probe_keys(Backend& backend, const Model& model) {
                        .blocks = zero,
                        .max_len = kTokens,
                        .max_blocks = 1,
-                       .block_tokens = kTokens},
+                       .block_tokens = kTokens,
+                       .rules = rules.as<RowRules>()},
             .pages = pages,
             .plans = {&plan, 1},
             .probe = true};

@@ -127,7 +127,7 @@ void DeviceState::write_batch(const StepPlan& plan, int seqs) {
     end += work.tokens;
     if (work.sample) write(picks_ + picked++, end - 1);
   }
-  while (picked < seqs) write(picks_ + picked++, 0);
+  if (picked == 0) write(picks_, 0);
 }
 
 void DeviceState::apply(const StepPlan& plan, int seqs, Buffer& staging) {

@@ -17,7 +17,8 @@ class DeviceState {
   const RowTables& tables() const { return tables_; }
   Batch batch(int seqs, int tokens, int max_query) const;
 
-  // For each Work that samples, in order: its row, and the index of its last token in the batch. Padding picks token 0.
+  // For each Work that samples, in order: its row, and the index of its last token in the batch. If none does, token 0
+  // is picked.
   const int32_t* sampled_rows() const { return sampled_rows_; }
   const int32_t* picks() const { return picks_; }
   const int32_t* positions() const { return batch_.positions; }

@@ -28,7 +28,8 @@ Capacity capacity_of(const Model& model, const RunnerConfig& config) {
           .depth = config.depth,
           .vocab_size = vocab_size,
           .max_logprobs = config.max_logprobs < 0 ? vocab_size : std::min(config.max_logprobs, vocab_size),
-          .groups = model.cache_specs()};
+          .groups = model.cache_specs(),
+          .batch_invariant = config.batch_invariant};
 }
 
 }  // namespace
@@ -107,20 +108,23 @@ void Runner::start(int blocks, int model_len) {
   }
 }
 
-// From the tables to the logits of the first `picks` picked tokens.
-void Runner::run_pass(const Batch& batch, int picks) {
+// From the tables to the logits of the first `picks` picked tokens. Only with `all_states` is `final_` sure to hold
+// the other tokens too.
+void Runner::run_pass(const Batch& batch, int picks, bool all_states) {
   Pass pass{.backend = *backend_,
             .scratch = scratch_,
             .batch = batch,
             .tables = state_.tables(),
             .pages = pages_,
             .plans = plans_};
+  // A pass cannot go on with no token at all, so one that wants none keeps its first.
+  const Tensor picked = picked_.view(scratch_.dtype, std::max(picks, 1), model_->head().inputs());
+  if (!all_states && picked.rows < batch.tokens) pass.picks = {.indices = state_.picks(), .residual = picked};
   backend_->gather_inputs({.tables = pass.tables, .batch = batch});
   final_ = model_->finish(pass, model_->forward(pass, model_->embed(pass)));
   if (picks == 0) return;
-  const Tensor picked = picked_.view(final_.dtype, picks, final_.cols);
-  backend_->take_rows({.table = final_, .indices = state_.picks(), .out = picked});
-  sampler_.apply_head(picked);
+  if (final_.rows > picks) backend_->take_rows({.table = final_, .indices = state_.picks(), .out = picked});
+  sampler_.apply_head(final_.rows > picks ? picked : final_);
 }
 
 void Runner::forward(const StepPlan& plan) {
@@ -131,21 +135,24 @@ void Runner::forward(const StepPlan& plan) {
 
   int tokens = 0;
   int max_query = 0;
+  bool all_states = false;
   for (const Work& work : plan.work) {
     tokens += work.tokens;
-    max_query = std::max(max_query, work.tokens);
+    max_query = std::max({max_query, work.tokens, capacity_.batch_invariant && work.prompt ? 2 : 1});
+    all_states |= work.scores > 0 || work.logits > (work.sample ? 1 : 0);
   }
 
   const int seqs = static_cast<int>(plan.work.size());
-  const auto graph = max_query == 1 ? graphs_.lower_bound(seqs) : graphs_.end();
+  const bool decode = max_query == 1 && next.sampling.draws == seqs;
+  const auto graph = decode ? graphs_.lower_bound(seqs) : graphs_.end();
   if (graph != graphs_.end()) {
     state_.apply(plan, graph->first, next.staging);
     graph->second();
     ++counts_.replays;
   } else {
     state_.apply(plan, seqs, next.staging);
-    run_pass(state_.batch(seqs, tokens, max_query), next.sampling.draws);
-    counts_.eager_decodes += max_query == 1;
+    run_pass(state_.batch(seqs, tokens, max_query), next.sampling.draws, all_states);
+    counts_.eager_decodes += decode;
   }
 }
 

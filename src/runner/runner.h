@@ -20,12 +20,13 @@ struct RunnerConfig {
   int max_logprobs = 0;  // -1 is the whole vocabulary
   LogprobsMode logprobs_mode = LogprobsMode::raw_logprobs;
   bool graphs = true;
+  bool batch_invariant = false;  // the back end is, and needs what backend/ops.h promises it
 };
 
 struct StepCounts {
   int64_t steps = 0;
   int64_t replays = 0;        // of a graph
-  int64_t eager_decodes = 0;  // steps of one token a sequence that ran without a graph
+  int64_t eager_decodes = 0;  // steps fit for a graph that ran without one
   int64_t overlapped = 0;     // begun while another was in flight
 };
 
@@ -61,7 +62,7 @@ class Runner final : public Executor {
   };
 
   Flight& flight(int64_t step) { return flights_[step % std::ssize(flights_)]; }
-  void run_pass(const Batch& batch, int picks);
+  void run_pass(const Batch& batch, int picks, bool all_states = false);
   void warm_up();
 
   std::unique_ptr<Backend> backend_;  // first, since all that follows holds its memory
@@ -70,7 +71,7 @@ class Runner final : public Executor {
   DeviceState state_;
   Scratch scratch_;
   std::vector<AttentionPlan> plans_;
-  Buffer picked_;  // the head's input
+  Buffer picked_;  // a hidden state for each token that samples
   Sampler sampler_;
   Tensor final_;  // what Model::finish gave: the same memory in every pass
   Buffer cache_;

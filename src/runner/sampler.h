@@ -43,7 +43,8 @@ class Sampler {
   void apply_head(const Tensor& in);
 
   void prepare(const StepPlan& plan, Step& step);
-  // The head has been applied to the tokens that sample. `states` is its input for every token of the batch.
+  // The head has been applied to the tokens that sample. `states` is its input for every token of the batch, and
+  // is read only if a Work wants scores, or logits that it does not sample from.
   void enqueue(Step& step, const Tensor& states, const TokenMasks& masks);
   // Once the device has ended the step.
   static StepResult collect(Step& step);

@@ -249,7 +249,9 @@ void Scheduler::grant(Sequence& sequence, BlockId block, Draft& draft) {
 
 void Scheduler::add_work(Handle sequence, Draft& draft) {
   const int start = sequence->planned;
-  const int end = start + std::min(sequence->promised - start, draft.budget);
+  const bool prompt = start < sequence->prompt_length;
+  int end = start + std::min(sequence->promised - start, draft.budget);
+  if (capacity_.batch_invariant) end = std::min(end, prompt ? sequence->prompt_length : start + Capacity::kOutputChunk);
   const bool sample = end == sequence->promised;
   const int logits = std::max(0, end - std::max(start, sequence->next_logits));
   // The first event takes the prompt's scores with it, so a sequence that resumes after that needs none.
@@ -260,7 +262,8 @@ void Scheduler::add_work(Handle sequence, Draft& draft) {
                              .length_bound = end,
                              .sample = sample,
                              .logits = logits,
-                             .scores = scores});
+                             .scores = scores,
+                             .prompt = prompt});
   if (sample && sequence->constrained) draft.constrained.push_back(sequence);
   draft.sequences.push_back(sequence);
   draft.budget -= end - start;
@@ -279,8 +282,11 @@ void Scheduler::add_work(Handle sequence, Draft& draft) {
 const BlockKey& Scheduler::key(Sequence& sequence, int index) {
   std::vector<BlockKey>& keys = sequence.keys;
   while (std::ssize(keys) <= index) {
-    const auto tokens = std::span(sequence.tokens).subspan(keys.size() * block_tokens_, block_tokens_);
-    keys.push_back(chain_.next(keys.empty() ? sequence.root : keys.back(), tokens));
+    const int start = static_cast<int>(keys.size()) * block_tokens_;
+    const auto tokens = std::span(sequence.tokens).subspan(start, block_tokens_);
+    const int outputs = std::clamp(start + block_tokens_ - sequence.prompt_length, 0, block_tokens_);
+    keys.push_back(
+        chain_.next(keys.empty() ? sequence.root : keys.back(), tokens, capacity_.batch_invariant ? outputs : 0));
   }
   return keys[index];
 }

@@ -16,6 +16,11 @@ struct Capacity {
   int vocab_size = 0;
   int max_logprobs = 0;
   std::vector<CacheSpec> groups;
+  // Prompt tokens and output tokens run through different kernels, and a token must always get the same one. So a Work
+  // has one kind alone, of output at most kOutputChunk, and a block serves only where its tokens are of the same kinds.
+  bool batch_invariant = false;
+
+  static constexpr int kOutputChunk = 8;
 };
 
 // The seam between scheduling (integers) and execution (tensors). Steps run in the order given. All calls come from one

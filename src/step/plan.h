@@ -45,6 +45,7 @@ struct Work {
   bool sample = false;   // append a token after the last one, and report it
   int logits = 0;        // report the logits after each of the last so many of `tokens`
   int scores = 0;        // for each of the first so many of `tokens`, report the logprobs of the known token after it
+  bool prompt = false;   // the first of `tokens` is of the prompt
 };
 
 // Applied in this order. A row appears at most once in `admitted` and once in `work`.

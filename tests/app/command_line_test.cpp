@@ -382,7 +382,13 @@ TEST(CommandLine, Environment) {
   EXPECT_TRUE(options.server.dev_mode && options.frontend.max_stop_strings == 9);
   EXPECT_TRUE(options.server.stats_interval.count() == 500 && options.server.limits.body_bytes == 1000);
   expect_refusal("serve m", "VLLM_ENABLE_RESPONSES_API_STORE: '1' is not", {{"VLLM_ENABLE_RESPONSES_API_STORE", "1"}});
-  expect_refusal("perplexity m text", "VLLM_BATCH_INVARIANT", {{"VLLM_BATCH_INVARIANT", "1"}});
+  expect_refusal("perplexity m text", "VLLM_DP_SIZE", {{"VLLM_DP_SIZE", "2"}});
+  EXPECT_FALSE(parse_serve("").model.batch_invariant);
+  EXPECT_TRUE(parse_serve("--batch-invariant").model.batch_invariant);
+  EXPECT_TRUE(parse_serve("", {{"VLLM_BATCH_INVARIANT", "1"}}).model.batch_invariant);
+  EXPECT_FALSE(parse_serve("--no-batch-invariant", {{"VLLM_BATCH_INVARIANT", "1"}}).model.batch_invariant);
+  EXPECT_TRUE(parse_perplexity("--compare ''", {{"VLLM_BATCH_INVARIANT", "1"}}).second.value().model.batch_invariant);
+  expect_refusal("serve m", "VLLM_BATCH_INVARIANT: 'maybe'", {{"VLLM_BATCH_INVARIANT", "maybe"}});
   expect_refusal("serve m", "VLLM_LOGGING_LEVEL: 'loud'", {{"VLLM_LOGGING_LEVEL", "LOUD"}});
 }
 

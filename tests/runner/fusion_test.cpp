@@ -1,76 +1,20 @@
 // Turning a fusion off adds one launch at each of its sites, and changes the logits by no more than rounding.
-#include <fmt/ranges.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <cmath>
-#include <fstream>
 #include <utility>
 
 #include "app/load.h"
 #include "checkpoint/checkpoint.h"
 #include "runner/harness.h"
+#include "runner/tiny_fp8.h"
 
 namespace quire {
 namespace {
 
 constexpr int kPrompt = 100;
 constexpr int kOutput = 28;
-
-// The tiny Llama with FP8 projections, and static input scales of which no two are alike.
-class StaticCheckpoint {
- public:
-  StaticCheckpoint() {
-    const Checkpoint original(tiny_folder());
-    float largest_input = 8;
-    for (const std::string& name : original.names()) {
-      const Tensor tensor = original.find(name);
-      std::vector<float> values(tensor.count());
-      to_floats(tensor.data, tensor.dtype, values);
-      if (!name.ends_with("_proj.weight")) {
-        add(name, original.shape(name), DType::f32, values);
-        continue;
-      }
-      const float scale = std::abs(std::ranges::max(values, {}, [](float x) { return std::abs(x); })) / kE4m3Max;
-      for (float& value : values) value /= scale;
-      largest_input += 0.7F;
-      add(name, original.shape(name), DType::e4m3, values);
-      add(name + "_scale", {1}, DType::f32, {scale});
-      add(name.substr(0, name.rfind('.')) + ".input_scale", {1}, DType::f32, {largest_input / kE4m3Max});
-    }
-    std::filesystem::create_directory(folder_);
-    std::filesystem::copy(tiny_folder() / "config.json", folder_);
-    std::string header = "{" + entries_ + R"("__metadata__":{}})";
-    header.append(8 - header.size() % 8, ' ');
-    const uint64_t size = header.size();
-    std::ofstream(folder_ / "model.safetensors", std::ios::binary)
-        << std::string_view(reinterpret_cast<const char*>(&size), sizeof size) << header << data_;
-  }
-
-  Checkpoint open() const {
-    constexpr const char* kFp8 =
-        R"({"num_bits":8,"type":"float","symmetric":true,"strategy":"tensor","dynamic":false})";
-    return Checkpoint(
-        folder_,
-        {.hf_overrides = fmt::format(
-             R"({{"quantization_config":{{"quant_method":"compressed-tensors","format":"float-quantized","ignore":["lm_head"],
-            "config_groups":{{"all":{{"targets":["Linear"],"weights":{0},"input_activations":{0}}}}}}}}})",
-             kFp8)});
-  }
-
- private:
-  void add(const std::string& name, const Shape& shape, DType dtype, const std::vector<float>& values) {
-    const size_t start = data_.size();
-    data_.resize(start + values.size() * size_of(dtype));
-    from_floats(values, dtype, &data_[start]);
-    entries_ += fmt::format(R"("{}":{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}},)", name,
-                            dtype == DType::f32 ? "F32" : "F8_E4M3", shape, start, data_.size());
-  }
-
-  std::filesystem::path folder_ = tiny_folder() / "static";  // and so it is removed with that
-  std::string entries_;
-  std::string data_;
-};
 
 double relative_error(const std::vector<float>& expected, const std::vector<float>& actual) {
   double error = 0;
@@ -165,8 +109,8 @@ class Fusions : public OnDevice {
 };
 
 TEST_P(Fusions, WithStaticScales) {
-  static const StaticCheckpoint stored;
-  expect_only_launches_change(stored.open(), plain(), layer(WeightFormat::fp8_tensor, {ActFormat::fp8_static, 0.5F}));
+  expect_only_launches_change(tiny_fp8(WeightFormat::fp8_tensor), plain(),
+                              layer(WeightFormat::fp8_tensor, {ActFormat::fp8_static, 0.5F}));
 }
 
 TEST_P(Fusions, WithScalesByToken) {

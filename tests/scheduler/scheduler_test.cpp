@@ -95,6 +95,42 @@ TEST_P(Scheduling, TheNextTurnFindsTheOutputInTheCache) {
   EXPECT_EQ(rig.cached(2), 12);
 }
 
+TEST_P(Scheduling, RequestsThatArriveTogetherRunAPrefixOfManyStepsOnce) {
+  Rig rig(sized(64, 16));
+  for (const RequestId id : {1, 2, 3}) {
+    std::vector<Token> prompt = counting(40);
+    prompt.insert(prompt.end(), 2, static_cast<Token>(id));
+    rig.add({.id = id, .prompt = prompt});
+  }
+  rig.finish();
+  EXPECT_EQ(rig.shapes(), (Shapes{{16}, {16}, {10, 2, 2}}));
+}
+
+TEST_P(Scheduling, S6InvariantBlocksServeOnlyTokensOfTheirOwnKind) {
+  Capacity capacity = sized(64, 64);
+  capacity.batch_invariant = true;
+  Rig rig(capacity);
+  for (const auto& [id, cached] : {std::pair{5, 0}, {17, 4}, {18, 16}}) {
+    rig.add({.id = static_cast<RequestId>(id), .prompt = counting(id), .max_tokens = 12, .forced = counting(12, id)});
+    rig.finish();
+    EXPECT_EQ(rig.cached(id), cached);
+  }
+}
+
+TEST_P(Scheduling, S6AnInvariantSequenceResumesFromItsOwnBlocksOrEightOutputsAStep) {
+  for (const bool prefix_caching : {false, true}) {
+    Capacity capacity = sized(12, 64);
+    capacity.batch_invariant = true;
+    Rig rig(capacity, {.prefix_caching = prefix_caching});
+    rig.add({.id = 1, .prompt = counting(4), .max_tokens = 26});
+    rig.add({.id = 2, .prompt = counting(3, 10), .max_tokens = 23});
+    rig.finish();
+    const Shapes shapes = rig.shapes();
+    const Shapes expected = prefix_caching ? Shapes{{8}, {1}} : Shapes{{3}, {8}, {8}, {5}, {1}};
+    EXPECT_EQ(Shapes(shapes.begin() + 26, shapes.end()), expected);
+  }
+}
+
 TEST_P(Scheduling, S2AWholeNumberOfBlocksIsRecomputedAtItsEndAndStaysCached) {
   Rig rig(sized(6, 64));
   for (const RequestId id : {1, 2, 3}) {
@@ -325,7 +361,8 @@ TEST(Scheduler, S3S5RandomArrivalsCancelsFailuresAndMemoryPressure) {
                             .depth = 1 + seed % 3,
                             .vocab_size = 8,
                             .max_logprobs = 2,
-                            .groups = {{.layers = 1, .block_tokens = block_tokens}}};
+                            .groups = {{.layers = 1, .block_tokens = block_tokens}},
+                            .batch_invariant = seed % 4 == 0};
     const SchedulerConfig config{.prefix_caching = !random.one_in(5),
                                  .chunked_prefill = !random.one_in(4),
                                  .policy = random.one_in(2) ? SchedulingPolicy::priority : SchedulingPolicy::fcfs};

@@ -198,12 +198,17 @@ void ScriptedExecutor::store(const Work& work) {
   require(work.scores >= 0 && work.scores <= work.tokens, "work asks for scores of tokens that it does not run");
   require(work.scores == 0 || (row.sampling.prompt_logprobs >= 0 && row.length + work.scores < row.prompt_length),
           "work asks for scores that the row does not want");
+  require(!capacity_.batch_invariant || work.prompt == (row.length < row.prompt_length),
+          "work is wrong about its kind");
+  require(
+      !capacity_.batch_invariant || (work.prompt ? end <= row.prompt_length : work.tokens <= Capacity::kOutputChunk),
+      "work mixes prompt and output, or has too much output");
   uint64_t history = hash_of(std::span(row.tokens).first(row.length));
   for (; row.length < end; ++row.length) {
     Block& block = block_at(row, row.length);
     require(block.owner == row.admission, "a row wrote into a block that is not its own");
     history = mix(history, row.tokens[row.length]);
-    block.slots[row.length % block_tokens_] = {row.tokens[row.length], history};
+    block.slots[row.length % block_tokens_] = {row.tokens[row.length], history, row.length < row.prompt_length};
   }
 }
 
@@ -214,6 +219,8 @@ std::vector<Token> ScriptedExecutor::read_history(const RowState& row) {
     const Slot& slot = block_at(row, position).slots[position % block_tokens_];
     history = mix(history, row.tokens[position]);
     require(slot.history == history, "the cache does not hold a row's history");
+    require(!capacity_.batch_invariant || slot.prompt == (position < row.prompt_length),
+            "a token was cached as the other kind");
     tokens[position] = slot.token;
   }
   return tokens;

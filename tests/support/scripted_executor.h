@@ -64,6 +64,7 @@ class ScriptedExecutor final : public Executor {
   struct Slot {
     Token token = kNoToken;
     uint64_t history = 0;  // a hash of the tokens up to this one
+    bool prompt = false;
   };
 
   struct Block {
