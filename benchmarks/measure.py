@@ -37,6 +37,7 @@ class Workload:
     output: int
     shared: int = 0  # leading prompt tokens that all requests have in common
     options: dict = field(default_factory=dict)  # further request fields
+    keep_alive: bool = True  # llama.cpp closes a connection after a stream, without saying so
 
 
 RECORD = {
@@ -59,9 +60,9 @@ WORKLOADS = {
     "odd": Workload(clients=24, rounds=2, prompt=2500, output=300),
     "chat-schema": Workload(clients=64, rounds=2, prompt=1000, output=256, options=SCHEMA),
     "chat-sampling": Workload(clients=64, rounds=2, prompt=1000, output=256, options=SAMPLING),
-    "cpu-single": Workload(clients=1, rounds=3, prompt=32, output=64),
-    "cpu-first-token": Workload(clients=1, rounds=3, prompt=512, output=1),
-    "cpu-few": Workload(clients=8, rounds=1, prompt=128, output=64),
+    "cpu-single": Workload(clients=1, rounds=3, prompt=32, output=64, keep_alive=False),
+    "cpu-first-token": Workload(clients=1, rounds=3, prompt=512, output=1, keep_alive=False),
+    "cpu-few": Workload(clients=8, rounds=1, prompt=128, output=64, keep_alive=False),
 }
 TOKEN_IDS = range(1000, 30000)
 Timing = list[float]  # when the request was sent, then when each piece of text arrived
@@ -97,7 +98,8 @@ def run_clients(url: str, model: str, work: Workload, seed: str, clients: range,
     ]
 
     async def run_all() -> list[Timing]:
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        connector = aiohttp.TCPConnector(limit=0, force_close=not work.keep_alive)
+        async with aiohttp.ClientSession(connector=connector) as session:
 
             async def run_one(queue: list[bytes]) -> list[Timing]:
                 return [await stream(session, url, body, work) for body in queue]
