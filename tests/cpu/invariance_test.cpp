@@ -131,7 +131,7 @@ class Invariance : public CpuFixture {
       backend.add_norm({residual, residual, numbers, 1e-5F, normed});
       backend.linear({normed, &qkv, projected});
       backend.rope_store({choice.layer, batch, projected, numbers, numbers, numbers, 1e-5F, nullptr, true, cache, q});
-      backend.plan_attention({choice.layer, batch, workspace});
+      backend.plan_attention({choice.layer, batch, tables, workspace});
       // The model's type would hide most changes to the order of a sum, so attention also runs into float32.
       const Activation unrounded = {tensor(DType::f32, count, kHidden)};
       for (const Activation& out : {unrounded, attended}) {

@@ -44,8 +44,10 @@ void multiply_blocks(const PanelProduct& product, Scratch& scratch) {
   const int64_t inputs_per_word = product.in.dtype == DType::f32 ? 1 : 2;
   const int64_t words = product.in.cols / inputs_per_word;
   const bool grouped = product.block_scales || product.row_scales.group_stride != 0;
-  // With few rows the blocks are short, so that one and the next fit the nearest cache together.
-  const int64_t lines = (divide_up(rows, kTileRows) + 1) * 4096 / kLineBytes;
+  // A lone row that takes whole lines reads one stream, and prefetches just ahead of itself. Few rows take short
+  // blocks, so that one and the next fit the nearest cache together.
+  const bool stream = rows == 1 && kLoneRowVecs * kLanes == kPanel;
+  const int64_t lines = stream ? kBlockInputs : (divide_up(rows, kTileRows) + 1) * 4096 / kLineBytes;
   const int64_t step = grouped ? kScaleGroup / inputs_per_word : lesser(kBlockInputs, lines * Lines::kDepth);
 
   float* sums = scratch.product.sums;
@@ -60,7 +62,7 @@ void multiply_blocks(const PanelProduct& product, Scratch& scratch) {
                                .cols = kPanel,
                                .add = !grouped && block > 0};
     const bool last = word + step >= words;
-    const std::byte* next = weights + operands.lines * kLineBytes;
+    const std::byte* next = weights + (stream ? 2048 : operands.lines * kLineBytes);
     multiply<Lines>(operands, 0, rows, next, scratch.product.weights, [&](int64_t first, int64_t end) {
       for (int64_t row = first; row < end && (grouped || (last && product.scales)); ++row) {
         add_group(product, row, grouped ? block : 0, operands.sums + row * kPanel, sums + row * kPanel);

@@ -7,6 +7,8 @@
 namespace quire::cpu::QUIRE_ISA {
 
 inline constexpr int kTileVecs = HWY_ARCH_X86 && kLanes < 16 ? 2 : 4;  // for 16 or 32 registers
+// A lone row takes a wider tile, so that enough sums are in flight to keep up with memory.
+inline constexpr int kLoneRowVecs = HWY_MIN(8, kPanel / kLanes);
 
 // Each layout of the right-hand matrix is read a line at a time. A line holds kBytes for each column, and meets kDepth
 // 32-bit words of a left-hand row; `load` gives the columns' partners for one of these words.
@@ -165,8 +167,7 @@ void multiply_rows(Operands& operands, int64_t row, int64_t end) {
   if constexpr (kRows > 1) {
     if (end - row < kRows) return multiply_rows<Lines, kRows - 1>(operands, row, end);
   }
-  // A lone row takes a wider tile, so that enough sums are in flight to keep up with memory.
-  constexpr int kVecs = kRows == 1 ? HWY_MIN(8, kPanel / kLanes) : kTileVecs;
+  constexpr int kVecs = kRows == 1 ? kLoneRowVecs : kTileVecs;
   for (int64_t col = 0; col < operands.cols; col += int64_t{kVecs} * kLanes) {
     multiply_tile<Lines, kRows, kVecs>(operands, row, col);
   }
