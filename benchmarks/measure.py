@@ -83,7 +83,8 @@ async def stream(session: aiohttp.ClientSession, url: str, body: bytes, work: Wo
             if b'"text"' in tail[-len(data) - 5 :]:
                 times.append(time.monotonic())
     last_event = [line for line in tail.splitlines() if line.startswith(b"data: {")][-1]
-    usage = json.loads(last_event[6:])["usage"]
+    if not (usage := json.loads(last_event[6:]).get("usage")):
+        raise RuntimeError(f"the reply ended with {last_event!r}")
     if (usage["prompt_tokens"], usage["completion_tokens"]) != (work.prompt, work.output):
         raise RuntimeError(f"the server did other work than was asked: {usage}")
     return times

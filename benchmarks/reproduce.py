@@ -117,7 +117,8 @@ class Trial:
         program, *flags = self.engine.command
         if self.engine.name == LLAMA_CPP:
             threads = str(len(os.sched_getaffinity(0)))
-            return [program, "-m", self.args.gguf, "-t", threads, "-ngl", "0", "-np", "8", "-c", "8192", *flags]
+            usual = f"-t {threads} -ngl 0 -np 8 -c 8192 --cache-ram 0"  # it saves no prompts, as none comes again
+            return [program, "-m", self.args.gguf, *usual.split(), *flags]
         if not self.shape.config:
             return [program, "serve", self.args.cpu_model, "--device", "cpu", "--dtype", "bfloat16", *flags]
         model = str(make_checkpoint(self.args, self.shape.config))
@@ -125,6 +126,15 @@ class Trial:
         if self.engine.name == VLLM:
             command = ["env", "VLLM_USE_RUST_FRONTEND=1", *command, "--gpu-memory-utilization", "0.92"]
         return command + flags
+
+    def measure(self, server: Server, job: str, seed: str) -> dict[str, float]:
+        for _ in range(5 if self.engine.name == LLAMA_CPP else 0):
+            try:
+                return server.measure(TIMED[job], seed)
+            except RuntimeError as error:  # it fails a request whose sampled bytes are not UTF-8
+                print(f"{job} gets other prompts, after: {error}", file=sys.stderr)
+                seed += "/again"
+        return server.measure(TIMED[job], seed)
 
     def serve(self, jobs: list[str]) -> None:
         """One start, for all that is missing of these workloads. Each gets a run before any gets another."""
@@ -136,7 +146,7 @@ class Trial:
             started_before.touch()
             runs = [(run, job) for job in jobs for run in self.missing(job)]
             for run, job in sorted(runs, key=lambda pair: pair[0]):
-                figures = server.measure(TIMED[job], f"{job}/{run}")
+                figures = self.measure(server, job, f"{job}/{run}")
                 self.record(job, figures | {"host_memory_gb": memory_gb(server.pid)})
 
     def check_accuracy(self) -> None:
