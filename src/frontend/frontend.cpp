@@ -93,6 +93,14 @@ size_t request_bytes(const BuiltRequests& built) {
   return bytes;
 }
 
+// Whether preparing it takes less time than waking a thread for that.
+bool is_ready_made(const GenerationRequest& request) {
+  constexpr size_t kMostTokens = 32768;
+  const auto* tokens = request.prompts.size() == 1 ? std::get_if<std::vector<Token>>(request.prompts.data()) : nullptr;
+  return tokens != nullptr && tokens->size() <= kMostTokens && request.n == 1 && request.bad_words.empty() &&
+         !request.grammar && !request.echo && !request.return_prompt_text && !request.thinking_token_budget;
+}
+
 struct Generation {
   std::shared_ptr<Listener> listener;
   Clock::time_point arrival = Clock::now();
@@ -147,6 +155,7 @@ class Frontend::Pipeline {
     attempt(id, [&] {
       if (draining_) throw Overloaded(kShuttingDown);
       const Preparation work{id, generation, backlog_.enter(request_bytes(request))};
+      if (is_ready_made(request) && !config_.log_requests) return prepare(work, request, draw_seed());
       pool_.post([this, work, seed = draw_seed(), request = std::move(request)] {
         if (!work.open.expired()) attempt(work.id, [&] { prepare(work, request, seed); });
       });
@@ -212,7 +221,7 @@ class Frontend::Pipeline {
     }
   }
 
-  // On the pool.
+  // On the pool, or for a ready-made request on the caller's thread.
   void prepare(const Preparation& work, const GenerationRequest& request, uint64_t seed) {
     engine_.check_room(1);
     const auto built = std::make_shared<BuiltRequests>(builder_.build(request, seed));

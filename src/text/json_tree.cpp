@@ -2,6 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
+#include <charconv>
+#include <iterator>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -32,11 +35,48 @@ Json make_object(std::vector<std::string>& keys, Json::array_t& values) {
   return Json(std::move(object));
 }
 
+// Gives the library the characters of a text, from which others may take some in between. An empty one is the end.
+struct Cursor {
+  using iterator_category = std::input_iterator_tag;
+  using value_type = char;
+  using difference_type = ptrdiff_t;
+  using pointer = const char*;
+  using reference = char;
+
+  char operator*() const { return rest->front(); }
+  bool operator==(const Cursor& /*end*/) const { return rest->empty(); }
+  Cursor& operator++() {
+    rest->remove_prefix(1);
+    return *this;
+  }
+
+  std::string_view* rest = nullptr;
+};
+
+// Takes from the inside of a list each leading whole number that a comma and another number follow. A prompt of token
+// ids is little else, and the library's lexer takes several times as long over them.
+std::vector<uint32_t> take_ids(std::string_view& rest) {
+  std::vector<uint32_t> ids;
+  const char* const end = rest.data() + rest.size();
+  for (;;) {
+    uint32_t id = 0;
+    auto [next, error] = std::from_chars(rest.data(), end, id);
+    if (error != std::errc() || (rest[0] == '0' && next != rest.data() + 1) || next == end || *next != ',') return ids;
+    next = std::find_if(next + 1, end, [](char letter) { return letter != ' '; });
+    if (next == end || *next < '0' || *next > '9') return ids;
+    ids.push_back(id);
+    rest = {next, end};
+  }
+}
+
 // The library's SAX interface.
 class Builder {
  public:
-  Builder(std::string_view what, size_t max_depth, size_t max_members)
-      : what_(what), max_depth_(max_depth), max_members_(max_members) {}
+  Builder(std::string_view text, bool hasty, std::string_view what, size_t max_depth, size_t max_members)
+      : rest_(text), hasty_(hasty), what_(what), max_depth_(max_depth), max_members_(max_members) {}
+
+  // False if a hasty parse failed: the library has not counted the ids, so it would misplace the fault.
+  bool parse() { return Json::sax_parse(Cursor{&rest_}, Cursor{}, this); }
 
   bool null() { return add(nullptr); }
   bool boolean(bool value) { return add(value); }
@@ -46,9 +86,19 @@ class Builder {
   bool string(std::string& value) { return add(std::move(value)); }
   static bool binary(Json::binary_t&) { return false; }
 
-  bool start_array(size_t) { return open(); }
   bool start_object(size_t) { return open(); }
   bool end_array() { return add(std::move(close().values)); }
+
+  // The library has read no further than the bracket.
+  bool start_array(size_t) {
+    open();
+    const std::vector<uint32_t> ids = hasty_ ? take_ids(rest_) : std::vector<uint32_t>();
+    if (ids.empty()) return true;
+    Json::array_t& values = open_.back().values;
+    values.reserve(ids.size() + 1);
+    values.assign(ids.begin(), ids.end());
+    return true;
+  }
 
   bool key(std::string& name) {
     std::vector<std::string>& keys = open_.back().keys;
@@ -64,6 +114,7 @@ class Builder {
 
   // The library's message starts with its own error code, and ends with as much of the text as it last read.
   bool parse_error(size_t, const std::string&, const Json::exception& error) {
+    if (hasty_) return false;
     const std::string_view message = error.what();
     refuse(fmt::format("is not valid JSON: {}", message.substr(message.find(' ') + 1, 300)));
   }
@@ -95,6 +146,8 @@ class Builder {
 
   [[noreturn]] void refuse(std::string_view fault) const { throw RequestError(fmt::format("{} {}", what_, fault)); }
 
+  std::string_view rest_;
+  bool hasty_;
   std::string_view what_;
   size_t max_depth_;
   size_t max_members_;
@@ -104,9 +157,10 @@ class Builder {
 }  // namespace
 
 Json parse_json_tree(std::string_view text, std::string_view what, size_t max_depth, size_t max_members) {
-  Builder builder(what, max_depth, max_members);
-  Json::sax_parse(text, &builder);
-  return builder.result();
+  for (bool hasty = true;; hasty = false) {
+    Builder builder(text, hasty, what, max_depth, max_members);
+    if (builder.parse()) return builder.result();
+  }
 }
 
 }  // namespace quire
