@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <chrono>
 #include <condition_variable>
-#include <cstdio>
 #include <deque>
 #include <filesystem>
 #include <memory>
@@ -16,6 +15,7 @@
 
 #include "app/flag_values.h"
 #include "app/json_values.h"
+#include "app/progress.h"
 #include "app/text_file.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -27,26 +27,10 @@ namespace quire {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
 constexpr size_t kLeastInflight = 1024;
 constexpr size_t kHeldPerInflight = 16;  // replies that may wait in memory behind a slow one
 constexpr size_t kMostLoggedFailures = 10;
-
-struct Line {
-  size_t number;
-  std::string_view text;
-};
-
-std::vector<Line> filled_lines(std::string_view text) {
-  std::vector<Line> lines;
-  for (size_t number = 1; !text.empty(); ++number) {
-    const std::string_view line = text.substr(0, text.find('\n'));
-    if (line.find_first_not_of(" \t") != line.npos) lines.push_back({number, line});
-    text.remove_prefix(std::min(line.size() + 1, text.size()));
-  }
-  return lines;
-}
 
 // What the replies, which come on any thread, share with the loop that waits for them.
 struct Board {
@@ -102,39 +86,6 @@ HttpRequest read_request(std::string_view line, Answer& answer) {
   if (json_members(request.body)["stream"] == "true") fail("a batch cannot stream");
   return request;
 }
-
-// On a terminal a bar, and otherwise a log line now and then.
-class Progress {
- public:
-  explicit Progress(size_t total) : total_(total) {}
-  ~Progress() {
-    if (terminal_) std::fputs("\33[K", stderr);
-  }
-
-  void show(size_t done) {
-    constexpr size_t kWidth = 30;
-    const auto now = Clock::now();
-    if (now - shown_at_ < (terminal_ ? 100ms : 10s)) return;
-    shown_at_ = now;
-    const double rate = static_cast<double>(done) / seconds();
-    std::string text = fmt::format("{} of {} requests, {:.1f} a second", done, total_, rate);
-    if (done > 0) {
-      const auto left = static_cast<int64_t>(static_cast<double>(total_ - done) / rate);
-      text += fmt::format(", {}:{:02} left", left / 60, left % 60);
-    }
-    if (!terminal_) return log::info("Answered {}", text);
-    // The cursor goes back to the start, so that a log line replaces the bar instead of trailing it.
-    fmt::print(stderr, "[{:<{}}] {}\33[K\r", std::string(done * kWidth / total_, '#'), kWidth, text);
-  }
-
-  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
-
- private:
-  size_t total_;
-  bool terminal_ = ::isatty(STDERR_FILENO) != 0;
-  Clock::time_point start_ = Clock::now();
-  Clock::time_point shown_at_ = terminal_ ? start_ - 1s : start_;
-};
 
 class BatchRun {
  public:
@@ -218,11 +169,7 @@ void run_batch(const BatchOptions& options) {
   const checkpoint::File output(options.output, O_WRONLY | O_CREAT);
 
   // The number in flight is the only bound, so that no line is turned away for the others' sake.
-  ServeOptions serve = options.serve;
-  serve.frontend.engine.max_num_queued_reqs = serve.frontend.engine.max_num_queued_tokens = kMostInt64 / 2;
-  serve.frontend.max_pending_requests = kMostInt;
-  serve.frontend.max_pending_bytes = kMostInt64 / 2;
-
+  const ServeOptions serve = without_queue_limits(options.serve);
   with_frontend(serve, [&](Frontend& frontend) {
     if (output.size() > 0 && ::ftruncate(output.descriptor(), 0) != 0) output.fail_to("empty");
     const size_t rows = frontend.engine().capacity().rows;

@@ -2,64 +2,23 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstdio>
 #include <iostream>
 #include <utility>
 
-#include "base/error.h"
-#include "base/function_ref.h"
-#include "checkpoint/hub/http.h"
-#include "checkpoint/json.h"
+#include "app/api_client.h"
 #include "server/json_text.h"
 
 namespace quire {
 namespace {
 
-using checkpoint::HttpResponse;
 using checkpoint::Json;
 using Clock = std::chrono::steady_clock;
-
-constexpr size_t kMaxLineBytes = size_t{64} << 20;
-constexpr size_t kMaxQuotedBytes = 500;
-constexpr auto kTimeout = std::chrono::minutes(10);  // a request may wait in a long queue
 
 void show(std::string_view text) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
     fail("cannot write to standard output");
-  }
-}
-
-void read_lines(HttpResponse& response, FunctionRef<void(std::string_view)> take) {
-  std::array<char, 1 << 14> buffer{};
-  std::string line;
-  while (const size_t count = response.read(buffer)) {
-    for (const char c : std::span(buffer).first(count)) {
-      if (c == '\n') take(std::exchange(line, {}));
-      if (c != '\n' && c != '\r') line += c;
-    }
-    if (line.size() > kMaxLineBytes) fail("a line of the server's reply is longer than {} bytes", kMaxLineBytes);
-  }
-  take(line);
-}
-
-std::string read_body(HttpResponse& response) {
-  std::string body;
-  read_lines(response, [&](std::string_view line) {
-    body += line;
-    if (body.size() > kMaxLineBytes) fail("the server's reply is longer than {} bytes", kMaxLineBytes);
-  });
-  return body;
-}
-
-// A proxy, or another kind of server, may send anything.
-std::string error_message(const std::string& body) {
-  try {
-    return Json::parse(body, "the reply")["error"]["message"].string();
-  } catch (const Error&) {
-    return body.substr(0, kMaxQuotedBytes);
   }
 }
 
@@ -105,17 +64,12 @@ class ReplyPrinter {
 
 class Client {
  public:
-  explicit Client(const ClientOptions& options) : options_(options), model_(options.model) {
-    const auto url = checkpoint::Url::parse(options.url);
-    if (!url) fail("--url must be an http or https URL, such as {}", ClientOptions().url);
-    base_ = *url;
-    if (std::ranges::any_of(options.api_key, [](unsigned char c) { return c < ' '; })) {
-      fail("the API key holds a control character, such as a line's end");
-    }
+  explicit Client(const ClientOptions& options)
+      : options_(options), api_(parse_url(options.url), options.api_key), model_(options.model) {
     if (options.system_prompt) add_message(messages_, "system", *options.system_prompt);
     if (!model_.empty()) return;
-    HttpResponse response = send("models", "");
-    const std::vector<Json> models = Json::parse(read_body(response), "the server's list of models")["data"].items();
+    std::vector<Json> models;
+    with_hint([&] { models = api_.call("models")["data"].items(); });
     if (models.empty()) fail("the server lists no model; --model-name can name one");
     model_ = models.front()["id"].string();
   }
@@ -139,25 +93,22 @@ class Client {
     next_item(messages) += fmt::format(R"({{"role":"{}","content":{}}})", role, json_string(content));
   }
 
-  HttpResponse send(std::string_view route, std::string body) const {
-    checkpoint::HttpRequest request{.url = base_, .timeout = kTimeout, .body = std::move(body)};
-    std::string& target = request.url.target;
-    const size_t path_end = std::min(target.find('?'), target.size());
-    target.insert(path_end, fmt::format("{}{}", target.substr(0, path_end).ends_with('/') ? "" : "/", route));
-    if (!request.body.empty()) request.headers.emplace_back("Content-Type", "application/json");
-    if (!base_.credentials.empty()) {
-      request.headers.emplace_back("Authorization", checkpoint::basic_authorization(base_.credentials));
-    } else if (!options_.api_key.empty()) {
-      request.headers.emplace_back("Authorization", "Bearer " + options_.api_key);
+  static checkpoint::Url parse_url(const std::string& text) {
+    const auto url = checkpoint::Url::parse(text);
+    if (!url) fail("--url must be an http or https URL, such as {}", ClientOptions().url);
+    return *url;
+  }
+
+  void with_hint(FunctionRef<void()> call) const {
+    try {
+      call();
+    } catch (const Refused& error) {
+      const bool no_version = error.status() == 404 && parse_url(options_.url).target.find("/v1") == std::string::npos;
+      fail("{}{}", error.what(),
+           error.status() == 401 ? " (--api-key gives the key)"
+           : no_version          ? " (--url ends in /v1)"
+                                 : "");
     }
-    HttpResponse response(request);
-    if (const int status = response.status(); status != 200) {
-      const bool no_version = status == 404 && base_.target.find("/v1") == std::string::npos;
-      const char* hint = status == 401 ? " (--api-key gives the key)" : no_version ? " (--url ends in /v1)" : "";
-      fail("{}{} answered {}: {}{}", base_.origin(), target.substr(0, target.find('?')), status,
-           error_message(read_body(response)), hint);
-    }
-    return response;
   }
 
   std::string generate(std::string_view route, const std::string& input) const {
@@ -166,23 +117,12 @@ class Client {
     if (options_.stats) body += R"(,"stream_options":{"include_usage":true})";
 
     ReplyPrinter printer;
-    HttpResponse response = send(route, body + "}");
-    bool done = false;
-    read_lines(response, [&](std::string_view line) {
-      if (!line.starts_with("data:")) return;
-      line.remove_prefix(line.starts_with("data: ") ? 6 : 5);
-      done = line == "[DONE]";
-      if (done) return;
-      const Json chunk = Json::parse(line, "the server's stream");
-      if (chunk["error"]) fail("the server gave up: {}", error_message(std::string(line)));
-      printer.take(chunk);
-    });
-    if (!done) fail("the server's stream ended before the reply did");
+    with_hint([&] { api_.stream(route, body + "}", [&](const Json& chunk) { printer.take(chunk); }); });
     return printer.finish(options_.stats);
   }
 
   const ClientOptions& options_;
-  checkpoint::Url base_;
+  ApiClient api_;
   std::string model_;
   std::string messages_;  // the items of a JSON list
 };

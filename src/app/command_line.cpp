@@ -5,6 +5,7 @@
 #include <span>
 #include <utility>
 
+#include "app/bench/flags.h"
 #include "app/flags.h"
 #include "base/error.h"
 #include "base/version.h"
@@ -27,6 +28,9 @@ constexpr CommandName kCommands[] = {
     {"complete", "[FLAG...]", "Have the model of a running server continue a text"},
     {"run-batch", "[MODEL] -i IN -o OUT [FLAG...]", "Answer a file of requests, without a server"},
     {"perplexity", "MODEL FILE [FLAG...]", "Score a text, or compare two configurations on it"},
+    {"bench serve", "[FLAG...]", "Measure a running server under load"},
+    {"bench latency", "[MODEL] [FLAG...]", "Time one batch of requests, without a server"},
+    {"bench throughput", "[MODEL] [FLAG...]", "Time many requests, without a server"},
     {"selftest", "[FLAG...]", "Check the kernels on this machine against float64"},
 };
 
@@ -115,6 +119,9 @@ class CommandReader {
     if (name_.name == "chat" || name_.name == "complete") read_client();
     if (name_.name == "run-batch") read_batch();
     if (name_.name == "perplexity") read_perplexity();
+    if (name_.name == "bench serve") read_bench_serve();
+    if (name_.name == "bench latency") read_bench_offline<bench::LatencyOptions>();
+    if (name_.name == "bench throughput") read_bench_offline<bench::ThroughputOptions>();
     if (name_.name == "selftest") read_selftest();
     return std::move(command_);
   }
@@ -180,7 +187,7 @@ class CommandReader {
     options.source.model = kDefaultModel;
     add_model_flags(parser_, options.source, options.model);
     add_generation_flags(parser_, options);
-    if (name_.name != "run-batch") add_server_flags(parser_, options);
+    if (name_.name == "serve" || name_.name == "inspect") add_server_flags(parser_, options);
     const std::optional<Words> rest = take_flags(/*runs_model=*/true);
     if (!rest) return false;
     if (const auto model = parser_.given("--model"); model && !rest->empty() && *model != rest->front()) {
@@ -222,6 +229,24 @@ class CommandReader {
     parser_.read();
     if (options.api_key.empty()) variable("OPENAI_API_KEY", store(options.api_key));
     command_.action = std::move(options);
+  }
+
+  void read_bench_serve() {
+    bench::LoadOptions options;
+    bench::add_flags(parser_, options);
+    const std::optional<Words> rest = take_flags(/*runs_model=*/false);
+    if (!rest) return;
+    refuse_extra(*rest, 0);
+    parser_.read();
+    variable("OPENAI_API_KEY", store(options.api_key));
+    command_.action = std::move(options);
+  }
+
+  template <class Options>
+  void read_bench_offline() {
+    Options options;
+    bench::add_flags(parser_, options);
+    if (read_serving(options.serve)) command_.action = std::move(options);
   }
 
   void read_selftest() {
@@ -284,7 +309,7 @@ class CommandReader {
 std::string overview() {
   std::string text =
       "Quire serves large language models over the OpenAI API.\n\nUsage: quire COMMAND [FLAG...]\n\nCommands:\n";
-  for (const CommandName& command : kCommands) text += fmt::format("  {:<14}{}\n", command.name, command.purpose);
+  for (const CommandName& command : kCommands) text += fmt::format("  {:<18}{}\n", command.name, command.purpose);
   return text + "\n`quire COMMAND --help` lists a command's flags, and `quire --version` prints the version.\n";
 }
 
@@ -297,13 +322,17 @@ Command parse_command_line(const std::vector<std::string>& words, Environment en
   if (first == "-v" || first == "--version") return {.action = fmt::format("quire {}\n", version())};
   if (first.starts_with('-')) fail("name a command before {}; see --help", first.substr(0, first.find('=')));
 
-  Words names;
+  const bool grouped = first == "bench";
+  const std::string name = grouped && words.size() > 1 ? first + " " + words[1] : first;
+  if (name == "bench -h" || name == "bench --help") return {.action = overview()};
+  Words names{"bench"};
   for (const CommandName& command : kCommands) {
-    if (command.name == first)
-      return CommandReader(command, std::span(words).subspan(1), std::move(environment)).read();
+    if (command.name == name)
+      return CommandReader(command, std::span(words).subspan(grouped ? 2 : 1), std::move(environment)).read();
     names.emplace_back(command.name);
   }
-  if (std::ranges::count(split("bench collect-env launch preload snapshot download-kernels", ' '), first) > 0) {
+  if (grouped) fail("'{}' is not a command; the benchmarks are bench serve, bench latency and bench throughput", name);
+  if (std::ranges::count(split("collect-env launch preload snapshot download-kernels", ' '), first) > 0) {
     fail("vLLM's command '{}' is not supported; see --help", first);
   }
   const std::optional<std::string> meant = nearest(first, names);

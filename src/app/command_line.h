@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "app/batch.h"
+#include "app/bench/load.h"
+#include "app/bench/offline.h"
 #include "app/client.h"
 #include "app/inspect.h"
 #include "app/perplexity.h"
@@ -18,7 +20,7 @@ namespace quire {
 struct Command {
   // A string is to be printed: help or the version.
   std::variant<std::string, ServeOptions, InspectOptions, BatchOptions, ClientOptions, PerplexityOptions,
-               SelftestCommand>
+               SelftestCommand, bench::LoadOptions, bench::LatencyOptions, bench::ThroughputOptions>
       action;
   log::Level log_level = log::Level::info;
   std::vector<std::string> notices;  // about settings that were accepted and do nothing

@@ -37,6 +37,12 @@ int64_t parse_size(std::string_view text, int64_t most) {
   return static_cast<int64_t>(size);
 }
 
+double parse_number(std::string_view text, double least, double most) {
+  const double value = number<double>(text).value_or(NAN);
+  if (!(value >= least && value <= most)) fail("'{}' is not a number from {} to {}", text, least, most);
+  return value;
+}
+
 double parse_share(std::string_view text) {
   const double value = number<double>(text).value_or(0);
   if (!(value > 0 && value <= 1)) fail("'{}' is not a number above 0 and at most 1", text);

@@ -25,6 +25,9 @@ int64_t parse_integer(std::string_view text, int64_t least, int64_t most = kMost
 // A positive count with an optional unit: k, m, g and t are powers of 1000, and K, M, G and T powers of 1024.
 int64_t parse_size(std::string_view text, int64_t most = kMostInt);
 
+// It may be `inf`, if `most` is.
+double parse_number(std::string_view text, double least, double most);
+
 // Above 0, and at most 1.
 double parse_share(std::string_view text);
 

@@ -35,6 +35,9 @@ int run(const Command& command) {
   if (const auto* options = std::get_if<PerplexityOptions>(&command.action)) perplexity(*options);
   if (const auto* options = std::get_if<BatchOptions>(&command.action)) run_batch(*options);
   if (const auto* options = std::get_if<ClientOptions>(&command.action)) run_client(*options);
+  if (const auto* options = std::get_if<bench::LoadOptions>(&command.action)) bench::run(*options);
+  if (const auto* options = std::get_if<bench::LatencyOptions>(&command.action)) bench::run(*options);
+  if (const auto* options = std::get_if<bench::ThroughputOptions>(&command.action)) bench::run(*options);
   const auto* test = std::get_if<SelftestCommand>(&command.action);
   const bool passed = !test || selftest(*test);
   if (std::fflush(stdout) != 0) fail("cannot write to standard output");

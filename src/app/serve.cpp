@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "app/flag_values.h"
 #include "app/load.h"
 #include "base/log.h"
 #include "base/version.h"
@@ -38,6 +39,13 @@ FrontendConfig frontend_config(const ServeOptions& options, const std::filesyste
 }
 
 }  // namespace
+
+ServeOptions without_queue_limits(ServeOptions options) {
+  options.frontend.engine.max_num_queued_reqs = options.frontend.engine.max_num_queued_tokens = kMostInt64 / 2;
+  options.frontend.max_pending_requests = kMostInt;
+  options.frontend.max_pending_bytes = kMostInt64 / 2;
+  return options;
+}
 
 void with_frontend(const ServeOptions& options, FunctionRef<void(Frontend&)> use) {
   // All that can refuse within milliseconds comes before the weights.

@@ -21,6 +21,9 @@ struct ServeOptions {
   std::optional<std::string> chat_template;
 };
 
+// For a command that makes its own requests, of which none may be turned away.
+ServeOptions without_queue_limits(ServeOptions options);
+
 // Loads the model, and keeps it for as long as `use` runs.
 void with_frontend(const ServeOptions& options, FunctionRef<void(Frontend&)> use);
 

@@ -62,4 +62,14 @@ std::string read_text_file(const std::string& path) {
   return text;
 }
 
+std::vector<Line> filled_lines(std::string_view text) {
+  std::vector<Line> lines;
+  for (size_t number = 1; !text.empty(); ++number) {
+    const std::string_view line = text.substr(0, text.find('\n'));
+    if (line.find_first_not_of(" \t") != line.npos) lines.push_back({number, line});
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
+  }
+  return lines;
+}
+
 }  // namespace quire

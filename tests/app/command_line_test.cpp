@@ -330,7 +330,8 @@ TEST(CommandLine, WhatWouldChangeResultsIsRefused) {
 TEST(CommandLine, MistakesAreNamed) {
   expect_refusal("", "name a command");
   expect_refusal("sevre", "unknown command 'sevre'; did you mean serve?");
-  expect_refusal("bench serve", "'bench' is not supported");
+  expect_refusal("collect-env", "'collect-env' is not supported");
+  expect_refusal("bench sweep", "'bench sweep' is not a command; the benchmarks are bench serve,");
   expect_refusal("serve m n", "unexpected argument 'n'");
   expect_refusal("serve m --model n", "unexpected argument 'm'");
   expect_refusal("serve m --max-len 3", "unknown flag --max-len; did you mean --max-");
