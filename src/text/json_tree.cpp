@@ -60,7 +60,7 @@ std::vector<uint32_t> take_ids(std::string_view& rest) {
   const char* const end = rest.data() + rest.size();
   for (;;) {
     uint32_t id = 0;
-    auto [next, error] = std::from_chars(rest.data(), end, id);
+    auto [next, error] = std::from_chars(rest.data(), rest.data() + rest.size(), id);
     if (error != std::errc() || (rest[0] == '0' && next != rest.data() + 1) || next == end || *next != ',') return ids;
     next = std::find_if(next + 1, end, [](char letter) { return letter != ' '; });
     if (next == end || *next < '0' || *next > '9') return ids;

@@ -51,7 +51,8 @@ def test_report_and_trace(quire, app_model, tmp_path):
     }
 
     assert tables[decode]["linear 128x256"]["floor"] == 4 * (128 * 256 + 128 + 256)
-    assert tables[mixed]["linear 128x256"]["floor"] == 2 * PROMPT * 128 * 256
+    # The mean of two layers, of which the last runs only the token that samples.
+    assert tables[mixed]["linear 128x256"]["floor"] == (2 * PROMPT * 128 * 256 + 4 * (128 * 256 + 128 + 256)) / 2
     assert tables[decode]["attend"]["floor"] == 4 * 128 * (PROMPT + OUTPUT / 2 + 2)
     assert tables[mixed]["attend"]["floor"] == 4 * 128 * sum(range(PROMPT + 1))
 
