@@ -105,7 +105,7 @@ void ThreadPool::take_tasks(int worker) {
       }
     }
   }
-  if (finished > 0 && (unfinished_ -= finished) == 0) unfinished_.notify_one();
+  if (finished > 0 && unfinished_.fetch_sub(finished) == finished) unfinished_.notify_one();
 }
 
 }  // namespace quire
