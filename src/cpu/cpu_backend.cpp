@@ -88,7 +88,6 @@ class CpuBackend final : public Backend {
       fail("out of memory: {} bytes were asked for, and this process may use {}", bytes, total_memory_);
     }
     auto owner = std::make_shared<Buffer>(reserve(bytes));
-    prefer_huge_pages(*owner);
     allocated_ += bytes;
     return {owner->data(), bytes, [this, owner](void* /*data*/) {
               allocated_ -= owner->bytes();

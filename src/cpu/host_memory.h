@@ -14,7 +14,7 @@ MemoryUse system_memory(const std::filesystem::path& root = "/");
 // Memory that costs nothing until it is written. Throws Error if the system refuses.
 Buffer reserve(int64_t bytes);
 
-// Asks for huge pages under a buffer. Its memory is then committed in pieces of that size.
+// Asks for huge pages under a buffer that is about to be written whole.
 void prefer_huge_pages(const Buffer& buffer);
 
 }  // namespace quire::cpu

@@ -141,6 +141,7 @@ PackedWeight Linear::pack(const Choice& choice, WeightShard shard, FunctionRef<B
   };
 
   PackedWeight packed = {.choice = choice, .values = allocate(panels * panel_bytes(layer))};
+  prefer_huge_pages(packed.values);
   if (layer.weights != WeightFormat::wide) packed.scales = zeros(panels * panel_scale_bytes(layer));
   if (std::ranges::any_of(shard, [](const WeightPart& part) { return static_cast<bool>(part.bias); })) {
     packed.bias = zeros(panels * kPanel * size_of(DType::f32));
