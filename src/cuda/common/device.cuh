@@ -132,6 +132,7 @@ struct Grid {
   int64_t threads = 0;
   size_t shared_bytes = 0;
   bool early = false;  // see `await_previous`
+  int cluster = 1;     // blocks
 };
 
 // Whole warps for `work` items, up to `most` threads.
@@ -152,10 +153,14 @@ template <class... Args>
 void run(const char* doing, void (*kernel)(Args...), const Grid& grid, cudaStream_t stream, Args... args) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
   void* pointers[] = {&args...};
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads),  grid.shared_bytes, stream,
-                                  &early,      grid.early ? 1U : 0U};
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), grid.shared_bytes, stream, attributes, 0};
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
+  if (grid.early) add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+  if (grid.cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers), doing);
 }
 

@@ -24,8 +24,13 @@ __device__ T lane_up(T value, int distance) {
   return __shfl_up_sync(kAllLanes, value, distance);
 }
 
-// The shuffle tells the compiler that the warp agrees on it.
-__device__ inline int warp_number() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarp, 0); }
+// Tells the compiler that the warp agrees on `value`.
+template <class T>
+__device__ T warp_uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+__device__ inline int warp_number() { return warp_uniform(static_cast<int>(threadIdx.x) / kWarp); }
 
 // A word holds two 16-bit numbers, the first in its low half. `type` is f16 or bf16.
 __device__ inline float2 unpack_pair(uint32_t word, DType type) {

@@ -62,6 +62,16 @@ __device__ inline void store_shared(uint32_t address, uint4 v) {
                : "memory");
 }
 
+// Stores four 8 x 8 matrices of 16-bit numbers, or their transposes. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool kTransposed = false>
+__device__ void store_matrices(uint32_t address, uint4 v) {
+  if constexpr (kTransposed) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+  }
+}
+
 template <class T>
 __device__ T load_shared(uint32_t address) {
   return *static_cast<const T*>(__cvta_shared_to_generic(address));

@@ -1,0 +1,329 @@
+// The dense product on Hopper. A block stays on its multiprocessor and takes tile after tile. One thread has the copy
+// engine fill a ring of steps, and each warpgroup multiplies 64 tokens by all the tile's weights.
+//
+// The kernel is launched early, and fills the ring with weights while the kernels before it end. With few tokens that
+// keeps the memory busy between products.
+#include <algorithm>
+#include <utility>
+
+#include "cuda/common/device.cuh"
+#include "cuda/sm90/any_width.cuh"
+#include "cuda/sm90/cluster.cuh"
+#include "cuda/sm90/dense_gemm.h"
+#include "cuda/sm90/dense_gemm_output.cuh"
+#include "cuda/sm90/tensor_map.h"
+
+namespace quire::cuda::sm90 {
+namespace {
+
+constexpr int kMaxSlots = 16;
+constexpr int kMaxSharedBytes = 227 * 1024;
+constexpr int kGroupTokens = 64;
+constexpr int kUnitBytes = 16;  // in which the tensor cores take addresses
+constexpr int kChunkUnits = kChunkBytes / kUnitBytes;
+
+// A step is its chunks of tokens, then its chunks of weights.
+struct DenseParams {
+  CUtensorMap in;
+  CUtensorMap weights;
+  DenseGemm gemm;
+  DensePlan plan;
+  int chunks;       // in a row
+  int token_units;  // in a chunk: few tokens take only the rows that they need
+  int step_units;
+  int slots;
+  int token_items;  // an item is a cluster's tiles
+  int output_items;
+  int items;
+};
+
+template <int kTile>
+struct Shape {
+  static constexpr int kTokens = kDenseTiles[kTile].tokens;
+  static constexpr int kWidth = kDenseTiles[kTile].outputs;
+  static constexpr int kConsumers = kTokens / kGroupTokens * kGroupThreads;
+  static constexpr bool kTradesRegisters = kTokens > kGroupTokens && kWidth > 128;
+  static constexpr int kThreads = kConsumers + (kTradesRegisters ? kGroupThreads : kWarp);
+
+  struct Shared {  // after the ring
+    DenseOutput<kWidth>::Shared outputs[kTokens / kGroupTokens];
+    uint64_t barriers[kMaxSlots][2];
+  };
+};
+
+// A place in the ring.
+struct Cursor {
+  __device__ Barrier full() const { return {barriers + 16 * slot}; }
+  __device__ Barrier empty() const { return {barriers + 16 * slot + 8}; }
+
+  __device__ void advance(int slots) {
+    if (++slot < slots) return;
+    slot = 0;
+    parity ^= 1;
+  }
+
+  uint32_t barriers;
+  int slot = 0;
+  uint32_t parity = 0;
+};
+
+// A block's place in its cluster.
+struct Member {
+  __device__ explicit Member(const DensePlan& plan) {
+    const int size = plan.cluster_tokens * plan.cluster_outputs;
+    const int rank = blockIdx.x % size;
+    cluster = blockIdx.x / size;
+    down = rank % plan.cluster_tokens;
+    across = rank / plan.cluster_tokens;
+    same_weights = ((1 << plan.cluster_tokens) - 1) << (rank - down);
+    same_tokens = ((1 << size) - 1) / ((1 << plan.cluster_tokens) - 1) << down;
+  }
+
+  int cluster;
+  int down, across;
+  uint32_t same_weights, same_tokens;  // a bit for each block
+};
+
+// Items are numbered down a band of tokens, then across the outputs, so that those in flight share operands in L2.
+template <class S>
+struct Corner {
+  static constexpr int kBandTiles = 16;
+
+  __device__ Corner(const DenseParams& params, const Member& member, int item) {
+    const DensePlan& plan = params.plan;
+    const int band_items = kBandTiles / plan.cluster_tokens;
+    const int band = item / (band_items * params.output_items);
+    const int within = item % (band_items * params.output_items);
+    const int height = min(band_items, params.token_items - band * band_items);
+    token = ((band * band_items + within % height) * plan.cluster_tokens + member.down) * S::kTokens;
+    output = (within / height * plan.cluster_outputs + member.across) * (params.gemm.gated ? S::kWidth / 2 : S::kWidth);
+  }
+
+  int token, output;
+};
+
+// The blocks that share an operand take turns to fetch it for all of them.
+template <class S>
+__device__ void fetch(const DenseParams& params, uint32_t ring, Cursor cursor) {
+  const DensePlan& plan = params.plan;
+  const Member member(plan);
+  const int steps = ceil_div(params.chunks, plan.depth);
+  const uint64_t token_policy = cache_policy(false);
+  const uint64_t weight_policy = cache_policy(params.token_items == 1);
+  const auto copy = [&](const CUtensorMap& map, int row, int step, const Cursor& to, int offset, uint32_t blocks,
+                        uint64_t policy) {
+    share_box(ring + to.slot * params.step_units * kUnitBytes + offset, map, plan.depth == 1 ? step * kChunkBytes : 0, row,
+              plan.depth == 1 ? 0 : step * plan.depth, to.full(), __popc(blocks) > 1 ? blocks : 0, policy);
+  };
+
+  for (int item = member.cluster; item < params.items; item += plan.clusters) {
+    const Corner<S> corner(params, member, item);
+    const int signal = item + plan.clusters < params.items ? -1 : max(0, steps - 1 - max(plan.lead, 0));
+    const auto fetch_weights = [&](int step, const Cursor& to) {
+      to.full().arrive_expecting(params.step_units * kUnitBytes);
+      if ((step & (plan.cluster_tokens - 1)) == member.down) {
+#ifdef EXPERIMENT
+        if (plan.lead == -1) share_box(ring + to.slot * params.step_units * 16 + plan.depth * params.token_units * 16, params.weights, 0, 0, corner.output / (params.gemm.gated ? S::kWidth / 2 : S::kWidth) * params.chunks + step * plan.depth, to.full(), 0, weight_policy); else
+#endif
+        copy(params.weights, corner.output, step, to, plan.depth * params.token_units * kUnitBytes, member.same_weights, weight_policy);
+      }
+      if (step == signal) let_next_start();
+    };
+    const int early = item == member.cluster ? min(steps, params.slots) : 0;
+#pragma unroll 1
+    for (int step = 0; step < early; ++step) fetch_weights(step, {cursor.barriers, step});
+    await_previous();
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, cursor.advance(params.slots)) {
+      if (step >= early) {
+        cursor.empty().wait(cursor.parity ^ 1);
+        fetch_weights(step, cursor);
+      }
+      if ((step & (plan.cluster_outputs - 1)) == member.across) {
+        copy(params.in, corner.token, step, cursor, 0, member.same_tokens, token_policy);
+      }
+    }
+  }
+}
+
+template <class S>
+class Consumer {
+ public:
+  __device__ Consumer(const DenseParams& params, uint32_t ring, Cursor cursor, int warp)
+      : params_(params), member_(params.plan), start_((ring & 0x3ffff) / kUnitBytes), cursor_(cursor), warp_(warp), group_(S::kTokens > kGroupTokens ? warp / 4 : 0) {}
+
+  __device__ void run(S::Shared& shared) {
+    const DenseGemm& gemm = params_.gemm;
+    for (int item = member_.cluster; item < params_.items; item += params_.plan.clusters) {
+      const Corner<S> corner(params_, member_, item);
+      const DenseOutput<S::kWidth> output(gemm, corner.token + warp_ * 16, corner.output);
+      Sums sums = {};
+      if (gemm.type == DType::e4m3) {
+        add_fp8(sums);
+      } else if (gemm.type == DType::bf16) {
+        add_chunks<DType::bf16>(sums, 0, params_.chunks);
+      } else {
+        add_chunks<DType::f16>(sums, 0, params_.chunks);
+      }
+      output.write(sums, shared.outputs[group_], [&] { group_ == 0 ? sync_threads(1, kGroupThreads) : sync_threads(2, kGroupThreads); });
+    }
+  }
+
+ private:
+  static constexpr int kGroups = S::kWidth / 8;
+  using Sums = float[kGroups][4];
+
+  // The tensor cores keep about 14 bits of an FP8 sum, and there are no registers for a second set of floats. So now and
+  // then the upper half of each sum is set aside, two to a word, and the tensor cores go on from the small remainder.
+  // The first of two reads as the whole word, which does no harm, since the same is subtracted and added.
+  __device__ void add_fp8(Sums& sums) {
+    uint32_t aside[kGroups][2] = {};
+    const auto each = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) visit(sums[i][2 * half], sums[i][2 * half + 1], aside[i][half]);
+      }
+    };
+#pragma unroll 1
+    for (int chunk = 0;;) {
+      const int end = min(chunk + params_.plan.period, params_.chunks);
+      add_chunks<DType::e4m3>(sums, chunk, end);
+      each([](float& first, float& second, uint32_t word) {
+        first += __uint_as_float(word);
+        second += __uint_as_float(word << 16);
+      });
+      if ((chunk = end) == params_.chunks) return;
+      each([](float& first, float& second, uint32_t& word) {
+        word = __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x3276);
+        first -= __uint_as_float(word);
+        second -= __uint_as_float(word << 16);
+      });
+    }
+  }
+
+  // `begin` is the start of a step. One step's products run while the next one's are started.
+  template <DType kType>
+  __device__ void add_chunks(Sums& sums, int begin, int end) {
+    const int depth = params_.plan.depth;
+    Barrier in_use{};
+    pin(sums);
+#pragma unroll 1
+    for (int first = begin; first < end; first += depth, cursor_.advance(params_.slots)) {
+      const uint32_t step = start_ + cursor_.slot * params_.step_units;
+      // Rows past the tokens read whatever follows them, and their sums are not used.
+      uint32_t tokens = step + group_ * (kGroupTokens * kChunkUnits);
+      uint32_t weights = step + depth * params_.token_units;
+      int left = min(depth, end - first);
+      cursor_.full().wait(cursor_.parity);
+#pragma unroll 1
+      do {
+        begin_products();
+#pragma unroll
+        for (int unit = 0; unit < kChunkUnits; unit += 2) multiply_rows<kType>(sums, tokens + unit, weights + unit);
+        commit_products();
+        tokens += params_.token_units;
+        weights += S::kWidth * kChunkUnits;
+      } while (--left > 0);
+      await_products<1>();
+      if (first > begin) release(in_use);
+      in_use = cursor_.empty();
+    }
+    await_products<0>();
+    pin(sums);
+    release(in_use);
+  }
+
+  // To every block that may fetch into this one.
+  __device__ void release(Barrier empty) const {
+    const uint32_t lane = threadIdx.x % kWarp;
+    arrive_at(empty, lane, ((member_.same_tokens | member_.same_weights) >> lane & 1) != 0);
+  }
+
+  const DenseParams& params_;
+  Member member_;
+  uint32_t start_;  // of the ring, in units
+  Cursor cursor_;
+  int warp_;
+  int group_;
+};
+
+template <class S>
+__global__ void __launch_bounds__(S::kThreads, 1) dense_gemm_kernel(const __grid_constant__ DenseParams params) {
+  extern __shared__ __align__(1024) std::byte bytes[];
+  auto& shared = *reinterpret_cast<S::Shared*>(bytes + params.slots * params.step_units * kUnitBytes);
+  const Cursor cursor{shared_address(shared.barriers)};
+  const int mates = params.plan.cluster_tokens + params.plan.cluster_outputs - 1;
+  if (threadIdx.x == S::kConsumers) {
+    prefetch_map(params.weights);
+    prefetch_map(params.in);
+  }
+  if (threadIdx.x < params.slots) {
+    const Cursor own{cursor.barriers, static_cast<int>(threadIdx.x)};
+    own.full().init(1);
+    own.empty().init(mates * S::kConsumers / kWarp);
+    publish_shared();
+    publish_barriers();
+  }
+  __syncthreads();
+  if (mates > 1) sync_cluster();
+
+  const int warp = warp_number();
+  if (warp >= S::kConsumers / kWarp) {
+    if constexpr (S::kTradesRegisters) give_registers<40>();
+    if (warp == S::kConsumers / kWarp && elect_one()) fetch<S>(params, shared_address(bytes), cursor);
+  } else {
+    if constexpr (S::kTradesRegisters) take_registers<232>();
+    Consumer<S>(params, shared_address(bytes), cursor, warp).run(shared);
+    if (mates > 1) sync_cluster();  // the others may still arrive at this block's barriers
+  }
+}
+
+template <class S>
+void launch_tiles(const DenseGemm& gemm, const DensePlan& plan, cudaStream_t stream) {
+  const int row_bytes = gemm.inputs * size_of(gemm.type);
+  const int box_tokens = std::min<int>(S::kTokens, round_up(gemm.tokens, 8));
+  DenseParams params{
+      .in = map_chunks(gemm.in, gemm.tokens, row_bytes, 1, box_tokens, plan.depth),
+      .weights = map_chunks(gemm.weights, gemm.outputs, row_bytes, gemm.gated ? 2 : 1, S::kWidth, plan.depth),
+      .gemm = gemm,
+      .plan = plan,
+      .chunks = ceil_div(row_bytes, kChunkBytes),
+      .token_units = box_tokens * kChunkUnits,
+      .step_units = plan.depth * (box_tokens + S::kWidth) * kChunkUnits,
+      .token_items = ceil_div(gemm.tokens, S::kTokens * plan.cluster_tokens),
+      .output_items = ceil_div(gemm.outputs, S::kWidth * plan.cluster_outputs)};
+#ifdef EXPERIMENT
+  if (plan.lead == -1) {  // timing only: as if tiled
+    const int parts = gemm.gated ? 2 : 1; const int R = S::kWidth / parts;
+    params.weights = map_bytes<4>(gemm.weights, {128, R, parts, int64_t(gemm.outputs) / S::kWidth * params.chunks}, {128, 128 * R, 128 * S::kWidth}, {128, R, parts, plan.depth});
+  }
+#endif
+  params.items = params.token_items * params.output_items;
+  params.slots = std::min(plan.ring_bytes / kUnitBytes / params.step_units, kMaxSlots);
+  // The last chunk of tokens must have a whole tile's rows of memory after its start.
+  const int overhang = (S::kTokens - box_tokens - plan.depth * S::kWidth) * kChunkBytes;
+  const size_t bytes = params.slots * params.step_units * kUnitBytes + std::max<int>(sizeof(typename S::Shared), overhang);
+
+  allow_shared_bytes<dense_gemm_kernel<S>, kMaxSharedBytes>();
+  const int cluster = plan.cluster_tokens * plan.cluster_outputs;
+  const Grid grid{dim3(plan.clusters * cluster), S::kThreads, bytes, true, cluster};
+  run("launching a product", dense_gemm_kernel<S>, grid, stream, params);
+}
+
+template <size_t... kTiles>
+constexpr auto launchers(std::index_sequence<kTiles...>) {
+  return std::array{&launch_tiles<Shape<kTiles>>...};
+}
+
+}  // namespace
+
+void launch(const DenseGemm& gemm, const DensePlan& plan, cudaStream_t stream) {
+#ifdef ONE
+ launch_tiles<Shape<1>>(gemm,plan,stream);
+#else
+  launchers(std::make_index_sequence<kDenseTiles.size()>()).at(plan.tile)(gemm, plan, stream);
+#endif
+}
+
+}  // namespace quire::cuda::sm90

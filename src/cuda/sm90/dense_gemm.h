@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+#include <cstdint>
+
+#include "base/dtype.h"
+
+// The product of 16-bit or FP8 matrices in which no scale changes along a sum, on Hopper. No sum is split, and every
+// plan adds in the same order, so a token's result depends on nothing but that token.
+namespace quire::cuda::sm90 {
+
+struct DenseGemm {
+  int tokens = 0;
+  int outputs = 0;
+  int inputs = 0;            // rows are a multiple of 16 bytes
+  DType type = DType::e4m3;  // of both operands
+  const void* in = nullptr;  // [tokens, inputs]
+  const float* token_scales = nullptr;  // [tokens]; or null
+  const void* weights = nullptr;        // [outputs, inputs]
+  const float* row_scales = nullptr;    // [outputs]; or null
+  const void* bias = nullptr;           // [outputs]; or null
+  DType bias_type = DType::bf16;
+  bool gated = false;            // gives silu(the first half of the outputs) * the second half * `gated_factor`
+  float gated_factor = 1;
+  void* out = nullptr;           // [tokens, outputs], or half as wide if gated
+  DType out_type = DType::bf16;  // 16 bits; E4M3 if gated; float32 if not
+};
+
+struct DenseTile {
+  int tokens;   // 64 for each warpgroup
+  int outputs;  // a multiple of 32 if gated
+};
+
+inline constexpr auto kDenseTiles = std::to_array<DenseTile>({{64, 16}, {64, 32}, {64, 48}, {64, 64}, {64, 128}, {64, 224},
+                                                         {128, 32}, {128, 48}, {128, 64}, {128, 96}, {128, 128}, {128, 160}, {128, 192}, {128, 224}, {128, 256}});
+
+struct DensePlan {
+  int tile = 0;   // in kDenseTiles
+  int depth = 1;  // chunks of 128 bytes in a step: 1, 2, 4 or 8
+  int ring_bytes = 0;
+  // A cluster's blocks take neighbouring tiles, and fetch once what they have in common.
+  int cluster_tokens = 1;
+  int cluster_outputs = 1;
+  int clusters = 0;
+  int lead = 0;  // the next kernel may start this many steps before the last is fetched
+  int period = 8;
+};
+
+void launch(const DenseGemm& gemm, const DensePlan& plan, cudaStream_t stream);
+
+}  // namespace quire::cuda::sm90
