@@ -79,7 +79,7 @@ struct PackedWeight {
   Buffer values;
   Buffer scales;
   Buffer bias;
-  float up_ratio = 0;  // if not 0, gate and up have one scale each, and this is the second over the first
+  bool one_scale = false;  // all of `scales` are the same
 };
 
 }  // namespace quire

@@ -153,22 +153,28 @@ class CudaBackend final : public Backend {
   int64_t sample_workspace(int rows) const override { return cuda::sample_workspace(rows); }
 
   void scatter(const ScatterArgs& args) override { launch(args, stream()); }
-  void gather_inputs(const GatherInputsArgs& args) override { launch(args, stream()); }
   void take_rows(const TakeRowsArgs& args) override { launch(args, stream()); }
   void quantize(const QuantizeArgs& args) override { on_tier(args); }
   void add_norm(const AddNormArgs& args) override { on_tier(args); }
   void linear(const LinearArgs& args) override { gemm_->run(args); }
-  void silu_mul(const SiluMulArgs& args) override { on_tier(args, 1.0F); }
-  void rope_store(const RopeStoreArgs& args) override { on_tier(args); }
-  void plan_attention(const PlanAttentionArgs& args) override { attention_.plan(args); }
+  void silu_mul(const SiluMulArgs& args) override { on_tier(args); }
+  void rope_store(const RopeStoreArgs& args) override { on_tier(args, inputs_done_); }
   void adjust_logits(const AdjustLogitsArgs& args) override { launch(args, stream()); }
   void sample(const SampleArgs& args) override { launch(args, info_.processors, stream()); }
   void score(const ScoreArgs& args) override { launch(args, stream()); }
 
+  void gather_inputs(const GatherInputsArgs& args) override {
+    launch(args, stream());
+    inputs_done_ = false;
+  }
+
+  void plan_attention(const PlanAttentionArgs& args) override {
+    attention_.plan(args);
+    inputs_done_ = true;
+  }
+
   void gated_linear(const GatedLinearArgs& args) override {
-    if (args.weight->up_ratio == 0) return Backend::gated_linear(args);
-    gemm_->run({.in = args.in, .weight = args.weight, .out = args.scratch}, true);
-    on_tier(SiluMulArgs{.in = args.scratch, .out = args.out}, args.weight->up_ratio);
+    if (!gemm_->try_fused(args)) Backend::gated_linear(args);
   }
 
   void attend(const AttendArgs& args) override {
@@ -208,6 +214,7 @@ class CudaBackend final : public Backend {
   Uploader uploader_;
   Attention attention_;
   std::optional<Gemm> gemm_;
+  bool inputs_done_ = false;  // a kernel that does not start early has followed `gather_inputs`
 };
 
 }  // namespace

@@ -2,10 +2,12 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <type_traits>
 
-// Error checks and ownership for the CUDA runtime.
+// Error checks, ownership and launches for the CUDA runtime.
 namespace quire::cuda {
 
 // Throws Error, saying what was being done, unless `status` is success.
@@ -27,5 +29,16 @@ using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 
 Stream make_stream();
 Event make_event();
+
+struct Grid {
+  dim3 blocks;
+  int64_t threads = 0;
+  size_t shared_bytes = 0;
+  bool early = false;  // see `await_previous`
+  int cluster = 1;     // blocks
+};
+
+// An empty grid is no work, not an error.
+void launch_kernel(const char* doing, const void* kernel, const Grid& grid, cudaStream_t stream, void** arguments);
 
 }  // namespace quire::cuda

@@ -55,6 +55,8 @@ __device__ void write_row(const Activation& out, Produce produce) {
 }
 
 __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(QuantizeArgs args) {
+  let_next_start();
+  await_previous();
   const Tensor& in = args.in;
   const int64_t row = blockIdx.x * (in.cols / kVec);
   write_row(args.out, [&](int i) {
@@ -64,6 +66,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(QuantizeArgs args
 }
 
 __global__ void __launch_bounds__(kMaxThreads) add_norm_kernel(AddNormArgs args) {
+  let_next_start();
   const DType type = args.residual.dtype;
   const int vecs = static_cast<int>(args.residual.cols / kVec);
   const int own = threadIdx.x;
@@ -71,6 +74,7 @@ __global__ void __launch_bounds__(kMaxThreads) add_norm_kernel(AddNormArgs args)
 
   // A thread's first Vec, which is mostly its only one, and its weights stay in registers across the reduction.
   const Vec own_weights = load(args.weight, min(own, vecs - 1));
+  await_previous();
   uint4 own_bits{};
   float squares = 0;
   for (int i = own; i < vecs; i += blockDim.x) {
@@ -94,13 +98,15 @@ __global__ void __launch_bounds__(kMaxThreads) add_norm_kernel(AddNormArgs args)
   });
 }
 
-__global__ void __launch_bounds__(kMaxThreads) silu_mul_kernel(SiluMulArgs args, float factor) {
+__global__ void __launch_bounds__(kMaxThreads) silu_mul_kernel(SiluMulArgs args) {
+  let_next_start();
+  await_previous();
   const int64_t vecs = args.out.values.cols / kVec;
   const int64_t row = 2 * vecs * blockIdx.x;
   write_row(args.out, [&](int i) {
     const Vec gate = load(args.in.data, row + i, args.in.dtype);
     Vec v = load(args.in.data, row + vecs + i, args.in.dtype);
-    for (int c = 0; c < kVec; ++c) v[c] *= __fdividef(gate[c] * factor, 1 + __expf(-gate[c]));
+    for (int c = 0; c < kVec; ++c) v[c] *= __fdividef(gate[c], 1 + __expf(-gate[c]));
     return v;
   });
 }
@@ -109,8 +115,8 @@ __global__ void __launch_bounds__(kMaxThreads) silu_mul_kernel(SiluMulArgs args,
 Grid spread(const Activation& out) {
   constexpr int64_t kThreads = 256;
   const int64_t vecs = out.values.cols / kVec;
-  if (out.format.kind == ActFormat::fp8_token) return {dim3(out.values.rows), threads_for(vecs)};
-  return {dim3(out.values.rows, ceil_div(vecs, kThreads)), threads_for(vecs, kThreads)};
+  if (out.format.kind == ActFormat::fp8_token) return {dim3(out.values.rows), threads_for(vecs), 0, kStartsEarly};
+  return {dim3(out.values.rows, ceil_div(vecs, kThreads)), threads_for(vecs, kThreads), 0, kStartsEarly};
 }
 
 }  // namespace
@@ -120,12 +126,12 @@ void launch(const QuantizeArgs& args, cudaStream_t stream) {
 }
 
 void launch(const AddNormArgs& args, cudaStream_t stream) {
-  const Grid grid{dim3(args.residual.rows), threads_for(args.residual.cols / kVec)};
+  const Grid grid{dim3(args.residual.rows), threads_for(args.residual.cols / kVec), 0, kStartsEarly};
   run("launching add_norm", add_norm_kernel, grid, stream, args);
 }
 
-void launch(const SiluMulArgs& args, float factor, cudaStream_t stream) {
-  run("launching silu_mul", silu_mul_kernel, spread(args.out), stream, args, factor);
+void launch(const SiluMulArgs& args, cudaStream_t stream) {
+  run("launching silu_mul", silu_mul_kernel, spread(args.out), stream, args);
 }
 
 }  // namespace quire::cuda::QUIRE_TIER

@@ -127,14 +127,6 @@ __device__ inline bool last_to_arrive(int* arrivals, int blocks) {
   return __syncthreads_or(last) != 0;
 }
 
-struct Grid {
-  dim3 blocks;
-  int64_t threads = 0;
-  size_t shared_bytes = 0;
-  bool early = false;  // see `await_previous`
-  int cluster = 1;     // blocks
-};
-
 // Whole warps for `work` items, up to `most` threads.
 inline int64_t threads_for(int64_t work, int64_t most = kMaxThreads) {
   return work < most ? round_up(work, kWarp) : most;
@@ -148,20 +140,10 @@ void allow_shared_bytes() {
   check(status, "reserving shared memory");
 }
 
-// An empty grid is no work, not an error.
 template <class... Args>
 void run(const char* doing, void (*kernel)(Args...), const Grid& grid, cudaStream_t stream, Args... args) {
-  if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
   void* pointers[] = {&args...};
-  cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), grid.shared_bytes, stream, attributes, 0};
-  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
-    attributes[config.numAttrs].id = id;
-    return attributes[config.numAttrs++].val;
-  };
-  if (grid.early) add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
-  if (grid.cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers), doing);
+  launch_kernel(doing, reinterpret_cast<const void*>(kernel), grid, stream, pointers);
 }
 
 }  // namespace quire::cuda

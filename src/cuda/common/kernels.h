@@ -23,17 +23,20 @@ void launch(const SampleArgs& args, int processors, cudaStream_t stream);
 
 // These convert to FP8, so their sources are compiled once for each tier, into namespace QUIRE_TIER.
 namespace sm80 {
+inline constexpr bool kStartsEarly = false;  // see `await_previous`
 void launch(const QuantizeArgs& args, cudaStream_t stream);
 void launch(const AddNormArgs& args, cudaStream_t stream);
-void launch(const SiluMulArgs& args, float factor, cudaStream_t stream);  // the product is multiplied by `factor`
-void launch(const RopeStoreArgs& args, cudaStream_t stream);
+void launch(const SiluMulArgs& args, cudaStream_t stream);
+// With `inputs_done`, the batch's positions and slots may be read before the kernel ahead has ended.
+void launch(const RopeStoreArgs& args, bool inputs_done, cudaStream_t stream);
 }  // namespace sm80
 
 namespace sm90 {
+inline constexpr bool kStartsEarly = true;
 void launch(const QuantizeArgs& args, cudaStream_t stream);
 void launch(const AddNormArgs& args, cudaStream_t stream);
-void launch(const SiluMulArgs& args, float factor, cudaStream_t stream);
-void launch(const RopeStoreArgs& args, cudaStream_t stream);
+void launch(const SiluMulArgs& args, cudaStream_t stream);
+void launch(const RopeStoreArgs& args, bool inputs_done, cudaStream_t stream);
 }  // namespace sm90
 
 }  // namespace quire::cuda

@@ -65,10 +65,15 @@ __global__ void __launch_bounds__(kMostThreads) rope_store_kernel(RopeStoreArgs 
   const int64_t token = blockIdx.x;
   const int pieces = layer.head_size / (2 * kVec);
   const int all_heads = layer.heads + 2 * layer.kv_heads;
-  // Spare threads repeat the last piece or head, since the shuffles and the barrier need them.
+  // Spare threads repeat the last piece or head, since the shuffles need them.
   const bool spare_lane = threadIdx.x % lanes >= pieces;
   const int piece = spare_lane ? pieces - 1 : threadIdx.x % lanes;
   const int64_t slot = args.batch.slots[token];
+  const auto position = static_cast<float>(args.batch.positions[token]);
+  for (int i = threadIdx.x; i < layer.head_size / 2; i += blockDim.x) {
+    sincosf(position * args.frequencies[i], &sines[i], &cosines[i]);
+  }
+  __syncthreads();
 
   for (int first_head = 0; first_head < all_heads; first_head += blockDim.x / lanes) {
     const int wanted = first_head + threadIdx.x / lanes;
@@ -77,20 +82,13 @@ __global__ void __launch_bounds__(kMostThreads) rope_store_kernel(RopeStoreArgs 
     const bool is_value = head >= layer.heads + layer.kv_heads;
     const int kv_head = head - layer.heads - (is_value ? layer.kv_heads : 0);
     const int64_t from = (token * all_heads + head) * 2 * pieces + piece;
-    Halves x{load(args.qkv.data, from, layer.dtype), load(args.qkv.data, from + pieces, layer.dtype)};
     Halves offsets{};
     if (args.key_offsets && !is_query && !is_value) {
       const int index = kv_head * 2 * pieces + piece;
       offsets = {load(args.key_offsets, index), load(args.key_offsets, index + pieces)};
     }
-
-    if (first_head == 0) {  // here, so that the loads above are under way
-      const auto position = static_cast<float>(args.batch.positions[token]);
-      for (int i = threadIdx.x; i < layer.head_size / 2; i += blockDim.x) {
-        sincosf(position * args.frequencies[i], &sines[i], &cosines[i]);
-      }
-      __syncthreads();
-    }
+    await_previous();
+    Halves x{load(args.qkv.data, from, layer.dtype), load(args.qkv.data, from + pieces, layer.dtype)};
 
     if (args.q_norm) {
       const float squares = lane_reduce(spare_lane ? 0 : sum_of_squares(x.low) + sum_of_squares(x.high), Sum(), lanes);
@@ -133,11 +131,11 @@ __global__ void __launch_bounds__(kMostThreads) rope_store_kernel(RopeStoreArgs 
 
 }  // namespace
 
-void launch(const RopeStoreArgs& args, cudaStream_t stream) {
+void launch(const RopeStoreArgs& args, bool inputs_done, cudaStream_t stream) {
   const AttentionDesc& layer = args.layer;
   const auto lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(layer.head_size / (2 * kVec))));
   const int64_t work = int64_t{layer.heads + 2 * layer.kv_heads} * lanes;
-  run("launching rope_store", rope_store_kernel, {dim3(args.qkv.rows), threads_for(work, kMostThreads)}, stream, args,
+  run("launching rope_store", rope_store_kernel, {dim3(args.qkv.rows), threads_for(work, kMostThreads), 0, kStartsEarly && inputs_done}, stream, args,
       Pages(layer, args.cache.pages), lanes);
 }
 

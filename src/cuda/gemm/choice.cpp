@@ -23,12 +23,12 @@ ActFormat input_for(const LayerDesc& layer, KernelTier tier) {
   return layer.weights == WeightFormat::fp8_block ? ActFormat{ActFormat::fp8_group} : layer.input;
 }
 
-std::string kernel_name(const Choice& choice) {
+std::string kernel_name(const Choice& choice, KernelTier tier) {
   const LayerDesc& layer = choice.layer;
   const GemmKernel kernel = kernel_of(choice);
   if (kernel == GemmKernel::blocks) return fmt::format("sm90 block-scaled {}", DType::e4m3);
   if (kernel == GemmKernel::widening) return fmt::format("sm80 {} widened to {}", DType::e4m3, layer.dtype);
-  return fmt::format("cuBLASLt {}", layer.weights == WeightFormat::wide ? layer.dtype : DType::e4m3);
+  return fmt::format("{} {}", tier == KernelTier::sm90 ? "sm90 dense" : "cuBLASLt", layer.weights == WeightFormat::wide ? layer.dtype : DType::e4m3);
 }
 
 }  // namespace
@@ -36,14 +36,14 @@ std::string kernel_name(const Choice& choice) {
 Choice choose_gemm(const LayerDesc& layer, KernelTier tier) {
   check_layer(layer);
   Choice choice{.layer = layer, .input = input_for(layer, tier)};
-  choice.kernel = kernel_name(choice);
+  choice.kernel = kernel_name(choice, tier);
   return choice;
 }
 
 GemmKernel kernel_of(const Choice& choice) {
-  if (choice.layer.weights == WeightFormat::wide) return GemmKernel::library;
+  if (choice.layer.weights == WeightFormat::wide) return GemmKernel::dense;
   if (choice.input.kind == ActFormat::wide) return GemmKernel::widening;
-  return choice.input.kind == ActFormat::fp8_group ? GemmKernel::blocks : GemmKernel::library;
+  return choice.input.kind == ActFormat::fp8_group ? GemmKernel::blocks : GemmKernel::dense;
 }
 
 }  // namespace quire::cuda

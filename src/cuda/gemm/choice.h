@@ -8,7 +8,7 @@
 namespace quire::cuda {
 
 enum class GemmKernel : uint8_t {
-  library,   // cuBLASLt: 16-bit weights, and on sm90 FP8 with no scale that changes along a sum
+  dense,     // no scale changes along a sum: sm90::DenseGemm, or cuBLASLt
   blocks,    // sm90::BlockGemm: FP8 inputs scaled by group
   widening,  // sm80::WideningGemm: FP8 weights with 16-bit inputs
 };

@@ -2,12 +2,32 @@
 
 #include "base/error.h"
 #include "cuda/gemm/choice.h"
+#include "cuda/gemm/dense_plan.h"
 #include "cuda/gemm/library.h"
 #include "cuda/gemm/packing.h"
 #include "cuda/sm80/widening_gemm.h"
 #include "cuda/sm90/block_gemm.h"
 
 namespace quire::cuda {
+namespace {
+
+sm90::DenseGemm describe(const Activation& in, const PackedWeight& weight, const Tensor& out) {
+  const LayerDesc& layer = weight.choice.layer;
+  return {.tokens = static_cast<int>(out.rows),
+          .outputs = static_cast<int>(layer.outputs),
+          .inputs = static_cast<int>(layer.inputs),
+          .type = in.values.dtype,
+          .in = in.values.data,
+          .token_scales = in.format.kind == ActFormat::fp8_token ? in.scales : nullptr,
+          .weights = weight.values.data(),
+          .row_scales = weight.scales.as<float>(),
+          .bias = weight.bias.data(),
+          .bias_type = layer.dtype,
+          .out = out.data,
+          .out_type = out.dtype};
+}
+
+}  // namespace
 
 Gemm::Gemm(Backend& backend, cudaStream_t stream)
     : backend_(backend),
@@ -32,18 +52,36 @@ PackedWeight Gemm::pack(const Choice& choice, WeightShard shard) {
   return pack_weights(backend_, stream_, choice, shard);
 }
 
-void Gemm::run(const LinearArgs& args, bool first_scale_only) {
+void Gemm::run(const LinearArgs& args) {
   const Choice& choice = args.weight->choice;
   QUIRE_CHECK(args.in.format.kind == choice.input.kind && args.in.values.cols == choice.layer.inputs);
   QUIRE_CHECK(args.out.cols == choice.layer.outputs && args.out.rows == args.in.values.rows);
   QUIRE_CHECK(args.out.dtype == choice.layer.dtype || choice.layer.weights == WeightFormat::wide);
   if (args.out.rows == 0) return;
   switch (kernel_of(choice)) {
-    case GemmKernel::library: return library_->run(args, first_scale_only);
+    case GemmKernel::dense:
+      if (backend_.info().tier != KernelTier::sm90 || g_knobs[0]) return library_->run(args);
+      return run_dense(describe(args.in, *args.weight, args.out));
     case GemmKernel::blocks: return run_blocks(args);
     case GemmKernel::widening: return run_widening(args);
   }
 }
+
+bool Gemm::try_fused(const GatedLinearArgs& args) {
+  if (backend_.info().tier != KernelTier::sm90 || kernel_of(args.weight->choice) != GemmKernel::dense || g_knobs[0]) return false;
+  const Activation& out = args.out;
+  if (out.values.rows == 0) return true;
+  // A scale that depends on the values is known only once other blocks have made theirs.
+  const bool direct = out.format.kind == ActFormat::wide || out.format.kind == ActFormat::fp8_static;
+  sm90::DenseGemm gemm = describe(args.in, *args.weight, direct ? out.values : out.wide);
+  gemm.gated = true;
+  gemm.gated_factor = out.format.kind == ActFormat::fp8_static ? 1 / out.format.scale : 1;
+  run_dense(gemm);
+  if (!direct) backend_.quantize({.in = out.wide, .out = out});
+  return true;
+}
+
+void Gemm::run_dense(const sm90::DenseGemm& gemm) { sm90::launch(gemm, plan_dense(gemm, processors_), stream_); }
 
 void Gemm::run_blocks(const LinearArgs& args) {
   const PackedWeight& weight = *args.weight;

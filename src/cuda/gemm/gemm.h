@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "backend/backend.h"
+#include "cuda/sm90/dense_gemm.h"
 
 namespace quire::cuda {
 
@@ -19,11 +20,12 @@ class Gemm {
 
   static Choice select(const LayerDesc& layer, const DeviceInfo& device);
   PackedWeight pack(const Choice& choice, WeightShard shard);
-  // With `first_scale_only`, for a weight that has an `up_ratio`, the first output's scale serves for all. At small
-  // batches cuBLASLt is nearly twice as fast with one scale as with a vector of them.
-  void run(const LinearArgs& args, bool first_scale_only = false);
+  void run(const LinearArgs& args);
+  // Does it and returns true, if the layer's kernel can apply the gate.
+  bool try_fused(const GatedLinearArgs& args);
 
  private:
+  void run_dense(const sm90::DenseGemm& gemm);
   void run_blocks(const LinearArgs& args);
   void run_widening(const LinearArgs& args);
 

@@ -108,7 +108,7 @@ LibraryGemm::LibraryGemm(Backend& backend, cudaStream_t stream)
 
 LibraryGemm::~LibraryGemm() = default;
 
-void LibraryGemm::run(const LinearArgs& args, bool first_scale_only) {
+void LibraryGemm::run(const LinearArgs& args) {
   const PackedWeight& weight = *args.weight;
   const LayerDesc& layer = weight.choice.layer;
 
@@ -119,7 +119,7 @@ void LibraryGemm::run(const LinearArgs& args, bool first_scale_only) {
                       .in = args.in.values.dtype,
                       .out = args.out.dtype,
                       .bias = weight.bias.bytes() > 0,
-                      .scale_vectors = !first_scale_only && weight.scales.bytes() > int64_t{sizeof(float)}};
+                      .scale_vectors = weight.scales.bytes() > 0 && !weight.one_scale};
     Problem problem(shape);
     if (shape.bias) problem.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, weight.bias.data());
     if (shape.in == DType::e4m3) {

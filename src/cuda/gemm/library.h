@@ -14,7 +14,7 @@ class LibraryGemm {
   LibraryGemm(Backend& backend, cudaStream_t stream);
   ~LibraryGemm();
 
-  void run(const LinearArgs& args, bool first_scale_only);  // as Gemm::run
+  void run(const LinearArgs& args);
 
  private:
   struct Session;

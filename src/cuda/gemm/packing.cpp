@@ -80,25 +80,14 @@ void place_scales(const LayerDesc& layer, const WeightPart& part, int64_t first_
   }
 }
 
-// For cuBLASLt, which is faster with one scale than with a vector.
-void fold_static_scale(PackedWeight& packed, std::vector<float>& scales) {
-  const LayerDesc& layer = packed.choice.layer;
-  for (float& scale : scales) scale *= packed.choice.input.scale;
-  const auto alike = [](std::span<const float> run) { return std::ranges::min(run) == std::ranges::max(run); };
-  const size_t half = scales.size() / 2;
-  if (alike(scales)) {
-    scales.resize(1);
-  } else if (layer.gated && layer.dtype == DType::bf16 && packed.bias.bytes() == 0 && scales[0] != 0 &&
-             alike(std::span(scales).first(half)) && alike(std::span(scales).subspan(half))) {
-    packed.up_ratio = scales[half] / scales[0];  // float16 could overflow before the ratio is applied
-  }
-}
-
 void upload_scales(Backend& backend, PackedWeight& packed, std::vector<float> scales) {
   for (const float scale : scales) {
     if (!std::isfinite(scale)) fail("a weight matrix has the FP8 scale {}", scale);
   }
-  if (packed.choice.input.kind == ActFormat::fp8_static) fold_static_scale(packed, scales);
+  if (packed.choice.input.kind == ActFormat::fp8_static) {
+    for (float& scale : scales) scale *= packed.choice.input.scale;
+    packed.one_scale = std::ranges::min(scales) == std::ranges::max(scales);
+  }
   packed.scales = backend.uploaded(scales);
 }
 

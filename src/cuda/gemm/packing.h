@@ -9,8 +9,7 @@
 // How a linear layer's weights lie on the device.
 //
 // `values` holds the parts one after another: row-major, or tiled for the widening kernel. FP8's `scales` starts with a
-// float for each output, times a static input scale if the kernel takes one; for cuBLASLt, a single float if that
-// serves for all. Any block scales follow.
+// float for each output, times a static input scale if the kernel takes one. Any block scales follow.
 namespace quire::cuda {
 
 // At least what `pack_weights` keeps.

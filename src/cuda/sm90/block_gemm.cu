@@ -28,19 +28,31 @@ __device__ void fetch_operands(const GemmParams& params, const typename T::Share
   uint32_t passed = 0;
   for (int number = blockIdx.x; number < params.plan.items; number += gridDim.x) {
     const GemmItem<T> item(params.plan, number);
-#pragma unroll 1
-    for (int step = item.first_step; step < item.first_step + item.steps; ++step, ++passed) {
-      ring.await_empty(passed);
-      ring.full(passed).arrive_expecting(T::kStepBytes);
+    const auto copy = [&](const CUtensorMap& map, int row, int offset, int step) {
 #pragma unroll
       for (int group = 0; group < T::kDepth; ++group) {
-        const uint32_t to = ring.tile(passed) + group * T::kGroupBytes;
-        const int input = (step * T::kDepth + group) * kGroupInputs;
-        copy_box(to + T::kWeightsOffset, params.weights, input, item.first_output, ring.full(passed));
-        copy_box(to, params.in, input, item.first_token, ring.full(passed));
+        copy_box(ring.tile(passed + step) + group * T::kGroupBytes + offset, map,
+                 ((item.first_step + step) * T::kDepth + group) * kGroupInputs, row, ring.full(passed + step));
       }
+    };
+    const auto fetch_weights = [&](int step) {
+      ring.await_empty(passed + step);
+      ring.full(passed + step).arrive_expecting(T::kStepBytes);
+      copy(params.weights, item.first_output, T::kWeightsOffset, step);
+    };
+    // The first weights need not wait for the kernel before.
+    const int early = passed == 0 ? min(item.steps, T::kStepSlots) : 0;
+#pragma unroll 1
+    for (int step = 0; step < early; ++step) fetch_weights(step);
+    await_previous();
+#pragma unroll 1
+    for (int step = 0; step < item.steps; ++step) {
+      if (step >= early) fetch_weights(step);
+      copy(params.in, item.first_token, 0, step);
     }
+    passed += item.steps;
   }
+  let_next_start();
 }
 
 // One thread's share of `kRows` rows of a matrix of scales, all in one group.
@@ -51,7 +63,7 @@ class ScaleColumn {
     const int end = group < groups ? min(rows - first_row, kRows) : 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      values_[i] = row(i) < end ? __ldg(matrix + ((first_row + row(i)) * groups + group)) : 0;
+      values_[i] = row(i) < end ? __ldcg(matrix + ((first_row + row(i)) * groups + group)) : 0;
     }
   }
 
@@ -76,6 +88,7 @@ template <class T>
 __device__ void fetch_scales(const GemmParams& params, typename T::Shared& shared) {
   const BlockGemm& gemm = params.gemm;
   const auto ring = shared.sheet_ring();
+  await_previous();
   uint32_t passed = 0;
   for (int number = blockIdx.x; number < params.plan.items; number += gridDim.x) {
     const GemmItem<T> item(params.plan, number);
@@ -198,14 +211,14 @@ __global__ void __launch_bounds__(T::kThreads, 1) block_gemm_kernel(const __grid
   }
   __syncthreads();
 
-  // The shuffle tells the compiler that a warp agrees on it.
-  const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarp, 0) - kGroupThreads / kWarp;
+  const int warp = warp_number() - kGroupThreads / kWarp;
   if (warp < 0) {
     if constexpr (!T::kSwapped) give_registers<56>();
     if (threadIdx.x < kScaleThreads) fetch_scales<T>(params, shared);
     if (threadIdx.x == kScaleThreads) fetch_operands<T>(params, shared);
   } else {
     if constexpr (!T::kSwapped) take_registers<224>();
+    await_previous();
     Consumer<T>(params, shared, warp).run();
   }
 }
@@ -219,7 +232,7 @@ void launch_tiles(const BlockGemm& gemm, const GemmPlan& plan, int processors, c
       plan.splits > 1 ? std::min(plan.items, processors) : ceil_div(plan.items, ceil_div(plan.items, processors));
   constexpr int kBytes = sizeof(typename T::Shared);
   allow_shared_bytes<block_gemm_kernel<T>, kBytes>();
-  run("launching a block-scaled product", block_gemm_kernel<T>, {dim3(blocks), T::kThreads, kBytes}, stream, params);
+  run("launching a block-scaled product", block_gemm_kernel<T>, {dim3(blocks), T::kThreads, kBytes, true}, stream, params);
 }
 
 template <size_t... kShapes>
