@@ -16,99 +16,112 @@ __device__ float largest_of(const Vec& v, float largest) {
   return largest;
 }
 
-// `write_row` for fp8_group. A group is held by neighbouring lanes, and those past the row's end take part with zeros.
+// A thread's Vecs of a row: `for_each(handle)` calls handle(i, v) with the i-th. Whole warps go round together, and lanes
+// past the row's end get zeros. This one is for a row that is shared among gridDim.y blocks, and calls `produce(i)` anew
+// in each pass, which is cheaper than storing what it gave.
 template <class Produce>
-__device__ void write_groups(const Activation& out, Produce produce) {
-  constexpr int kLanes = kScaleGroup / kVec;
-  const int vecs = static_cast<int>(out.values.cols / kVec);
-  float* scales = out.scales + int64_t{blockIdx.x} * ceil_div(vecs, kLanes);
-  for (int i = blockIdx.y * blockDim.x + threadIdx.x; i < round_up(vecs, kWarp); i += gridDim.y * blockDim.x) {
-    const Vec v = i < vecs ? produce(i) : Vec{};
-    const float scale = lane_reduce(largest_of(v, kMinAmax), Max(), kLanes) / kE4m3Max;
-    if (i < vecs) {
-      if (i % kLanes == 0) scales[i / kLanes] = scale;
-      store_scaled(out, int64_t{blockIdx.x} * vecs + i, v, scale);
+__device__ auto produced(int vecs, Produce produce) {
+  return [=](auto handle) {
+    for (int i = blockIdx.y * blockDim.x + threadIdx.x; i < round_up(vecs, kWarp); i += gridDim.y * blockDim.x) {
+      handle(i, i < vecs ? produce(i) : Vec{});
     }
-  }
+  };
 }
 
-// Writes token blockIdx.x of `out` from `produce(i)`, its i-th Vec. A row may be shared among gridDim.y blocks, unless
-// it has a scale of its own. That takes two passes, and calling `produce` twice is cheaper than storing what it gave.
-template <class Produce>
-__device__ void write_row(const Activation& out, Produce produce) {
-  if (out.format.kind == ActFormat::fp8_group) return write_groups(out, produce);
+// Writes token blockIdx.x of `out`. A row with a scale of its own takes two passes, and must have a single block.
+template <class ForEach>
+__device__ void write_row(const Activation& out, ForEach for_each) {
   const int vecs = static_cast<int>(out.values.cols / kVec);
   const int64_t row = int64_t{blockIdx.x} * vecs;
-  if (out.format.kind != ActFormat::fp8_token) {
+  if (out.format.kind == ActFormat::fp8_group) {
+    constexpr int kLanes = kScaleGroup / kVec;
+    float* scales = out.scales + int64_t{blockIdx.x} * ceil_div(vecs, kLanes);
+    for_each([&](int i, const Vec& v) {
+      const float scale = lane_reduce(largest_of(v, kMinAmax), Max(), kLanes) / kE4m3Max;
+      if (i < vecs && i % kLanes == 0) scales[i / kLanes] = scale;
+      if (i < vecs) store_scaled(out, row + i, v, scale);
+    });
+  } else if (out.format.kind == ActFormat::fp8_token) {
+    float largest = kMinAmax;
+    for_each([&](int, const Vec& v) { largest = largest_of(v, largest); });
+    const float scale = block_reduce(largest, Max(), 0.0F) / kE4m3Max;
+    if (threadIdx.x == 0) out.scales[blockIdx.x] = scale;
+    for_each([&](int i, const Vec& v) {
+      if (i < vecs) store_scaled(out, row + i, v, scale);
+    });
+  } else {
     const float factor = 1 / out.format.scale;
-    for (int i = blockIdx.y * blockDim.x + threadIdx.x; i < vecs; i += gridDim.y * blockDim.x) {
-      store(out.values.data, row + i, out.values.dtype, produce(i), factor);
-    }
-    return;
+    for_each([&](int i, const Vec& v) {
+      if (i < vecs) store(out.values.data, row + i, out.values.dtype, v, factor);
+    });
   }
-
-  float largest = kMinAmax;
-  for (int i = threadIdx.x; i < vecs; i += blockDim.x) largest = largest_of(produce(i), largest);
-  const float scale = block_reduce(largest, Max(), 0.0F) / kE4m3Max;
-  if (threadIdx.x == 0) out.scales[blockIdx.x] = scale;
-  for (int i = threadIdx.x; i < vecs; i += blockDim.x) store_scaled(out, row + i, produce(i), scale);
 }
 
 __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(QuantizeArgs args) {
   let_next_start();
   await_previous();
   const Tensor& in = args.in;
-  const int64_t row = blockIdx.x * (in.cols / kVec);
-  write_row(args.out, [&](int i) {
+  const int vecs = static_cast<int>(in.cols / kVec);
+  const int64_t row = int64_t{blockIdx.x} * vecs;
+  write_row(args.out, produced(vecs, [&](int i) {
     return in.dtype == DType::f32 ? load(static_cast<const float*>(in.data), row + i)
                                   : load(in.data, row + i, in.dtype);
-  });
+  }));
 }
 
+// A thread holds several Vecs, so that enough loads are in flight to fill the memory's bus.
+template <int kNormVecs>
 __global__ void __launch_bounds__(kMaxThreads) add_norm_kernel(AddNormArgs args) {
   let_next_start();
   const DType type = args.residual.dtype;
   const int vecs = static_cast<int>(args.residual.cols / kVec);
-  const int own = threadIdx.x;
   uint4* residual = static_cast<uint4*>(args.residual.data) + int64_t{blockIdx.x} * vecs;
+  const uint4* delta = static_cast<const uint4*>(args.delta.data) + int64_t{blockIdx.x} * vecs;
+  const auto each = [&](auto visit) {
+#pragma unroll
+    for (int n = 0; n < kNormVecs; ++n) visit(n, static_cast<int>(n * blockDim.x + threadIdx.x));
+  };
 
-  // A thread's first Vec, which is mostly its only one, and its weights stay in registers across the reduction.
-  const Vec own_weights = load(args.weight, min(own, vecs - 1));
+  Vec values[kNormVecs];
+  each([&](int n, int i) { values[n] = load(args.weight, min(i, vecs - 1)); });
   await_previous();
-  uint4 own_bits{};
-  float squares = 0;
-  for (int i = own; i < vecs; i += blockDim.x) {
-    uint4 bits = residual[i];
-    if (args.delta.data) {
-      Vec sum = load(args.delta.data, int64_t{blockIdx.x} * vecs + i, type);
-      const Vec before = unpack(bits, type);
-      for (int c = 0; c < kVec; ++c) sum[c] += before[c];
-      residual[i] = bits = pack(sum, type);
-    }
-    squares += sum_of_squares(unpack(bits, type));
-    if (i == own) own_bits = bits;
-  }
-  const float factor = rsqrtf(block_reduce(squares, Sum(), 0.0F) / static_cast<float>(args.residual.cols) + args.eps);
-
-  write_row(args.out, [&](int i) {
-    Vec v = unpack(i == own ? own_bits : residual[i], type);
-    const Vec weights = i == own ? own_weights : load(args.weight, i);
-    for (int c = 0; c < kVec; ++c) v[c] = v[c] * factor * weights[c];
-    return v;
+  uint4 bits[kNormVecs];
+  uint4 added[kNormVecs];
+  each([&](int n, int i) {
+    bits[n] = i < vecs ? residual[i] : uint4{};
+    added[n] = i < vecs && args.delta.data ? delta[i] : uint4{};
   });
+  float squares = 0;
+  each([&](int n, int i) {
+    if (args.delta.data) {
+      Vec sum = unpack(added[n], type);
+      const Vec before = unpack(bits[n], type);
+      for (int c = 0; c < kVec; ++c) sum[c] += before[c];
+      bits[n] = pack(sum, type);
+      if (i < vecs) residual[i] = bits[n];
+    }
+    const Vec v = unpack(bits[n], type);
+    squares += sum_of_squares(v);
+    for (int c = 0; c < kVec; ++c) values[n][c] *= v[c];
+  });
+  const float factor = rsqrtf(block_reduce(squares, Sum(), 0.0F) / static_cast<float>(args.residual.cols) + args.eps);
+  for (Vec& v : values) {
+    for (float& value : v.values) value *= factor;
+  }
+  write_row(args.out, [&](auto handle) { each([&](int n, int i) { handle(i, values[n]); }); });
 }
 
 __global__ void __launch_bounds__(kMaxThreads) silu_mul_kernel(SiluMulArgs args) {
   let_next_start();
   await_previous();
-  const int64_t vecs = args.out.values.cols / kVec;
-  const int64_t row = 2 * vecs * blockIdx.x;
-  write_row(args.out, [&](int i) {
+  const int vecs = static_cast<int>(args.out.values.cols / kVec);
+  const int64_t row = int64_t{2} * vecs * blockIdx.x;
+  write_row(args.out, produced(vecs, [&](int i) {
     const Vec gate = load(args.in.data, row + i, args.in.dtype);
     Vec v = load(args.in.data, row + vecs + i, args.in.dtype);
     for (int c = 0; c < kVec; ++c) v[c] *= __fdividef(gate[c], 1 + __expf(-gate[c]));
     return v;
-  });
+  }));
 }
 
 // For a kernel whose only reduction over a row, if any, is `write_row`'s.
@@ -126,8 +139,10 @@ void launch(const QuantizeArgs& args, cudaStream_t stream) {
 }
 
 void launch(const AddNormArgs& args, cudaStream_t stream) {
-  const Grid grid{dim3(args.residual.rows), threads_for(args.residual.cols / kVec), 0, kStartsEarly};
-  run("launching add_norm", add_norm_kernel, grid, stream, args);
+  const int64_t vecs = args.residual.cols / kVec;
+  const int held = vecs <= 2 * kMaxThreads ? 2 : 4;  // 32,768 channels are more than any model has
+  const Grid grid{dim3(args.residual.rows), round_up(ceil_div(vecs, held), kWarp), 0, kStartsEarly};
+  run("launching add_norm", held == 2 ? add_norm_kernel<2> : add_norm_kernel<4>, grid, stream, args);
 }
 
 void launch(const SiluMulArgs& args, cudaStream_t stream) {

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kMaxPairs = 128;
 constexpr int kMostThreads = 512;
+constexpr int kEarlyBlocks = 128;
 
 // A thread's part of a head: kVec channels from the first half, and their partners from the second.
 struct Halves {
@@ -57,26 +58,32 @@ __device__ void store_any(void* base, int index, DType type, const Vec& v, float
 }
 
 // A block for each token. A head has `lanes` lanes, a power of two, of which head_size / 16 have work.
-__global__ void __launch_bounds__(kMostThreads) rope_store_kernel(RopeStoreArgs args, Pages pages, int lanes) {
+__global__ void __launch_bounds__(kMostThreads) rope_store_kernel(RopeStoreArgs args, Pages pages, int lane_shift) {
   __shared__ __align__(16) float cosines[kMaxPairs];
   __shared__ __align__(16) float sines[kMaxPairs];
   let_next_start();
   const AttentionDesc& layer = args.layer;
   const int64_t token = blockIdx.x;
+  const int lanes = 1 << lane_shift;
   const int pieces = layer.head_size / (2 * kVec);
   const int all_heads = layer.heads + 2 * layer.kv_heads;
-  // Spare threads repeat the last piece or head, since the shuffles need them.
-  const bool spare_lane = threadIdx.x % lanes >= pieces;
-  const int piece = spare_lane ? pieces - 1 : threadIdx.x % lanes;
+  // Spare threads repeat the last piece or head, since the shuffles and the barrier need them.
+  const bool spare_lane = (threadIdx.x & (lanes - 1)) >= pieces;
+  const int piece = spare_lane ? pieces - 1 : threadIdx.x & (lanes - 1);
   const int64_t slot = args.batch.slots[token];
   const auto position = static_cast<float>(args.batch.positions[token]);
-  for (int i = threadIdx.x; i < layer.head_size / 2; i += blockDim.x) {
-    sincosf(position * args.frequencies[i], &sines[i], &cosines[i]);
-  }
-  __syncthreads();
+  const auto make_angles = [&] {
+    for (int i = threadIdx.x; i < layer.head_size / 2; i += blockDim.x) {
+      sincosf(position * args.frequencies[i], &sines[i], &cosines[i]);
+    }
+    __syncthreads();
+  };
+  // The first blocks make them while the kernel before ends, and the others while their loads are under way.
+  const bool waits = blockIdx.x < kEarlyBlocks;
+  if (waits) make_angles();
 
-  for (int first_head = 0; first_head < all_heads; first_head += blockDim.x / lanes) {
-    const int wanted = first_head + threadIdx.x / lanes;
+  for (int first_head = 0; first_head < all_heads; first_head += blockDim.x >> lane_shift) {
+    const int wanted = first_head + (threadIdx.x >> lane_shift);
     const int head = min(wanted, all_heads - 1);
     const bool is_query = head < layer.heads;
     const bool is_value = head >= layer.heads + layer.kv_heads;
@@ -89,6 +96,7 @@ __global__ void __launch_bounds__(kMostThreads) rope_store_kernel(RopeStoreArgs 
     }
     await_previous();
     Halves x{load(args.qkv.data, from, layer.dtype), load(args.qkv.data, from + pieces, layer.dtype)};
+    if (first_head == 0 && !waits) make_angles();
 
     if (args.q_norm) {
       const float squares = lane_reduce(spare_lane ? 0 : sum_of_squares(x.low) + sum_of_squares(x.high), Sum(), lanes);
@@ -112,7 +120,7 @@ __global__ void __launch_bounds__(kMostThreads) rope_store_kernel(RopeStoreArgs 
         x.low[c] = turned;
       }
     }
-    if (args.mix) {
+    if (args.mix && !__all_sync(kAllLanes, is_value)) {
       const Halves mixed = mix(x, pieces);
       if (!is_value) x = mixed;
     }
@@ -136,7 +144,7 @@ void launch(const RopeStoreArgs& args, bool inputs_done, cudaStream_t stream) {
   const auto lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(layer.head_size / (2 * kVec))));
   const int64_t work = int64_t{layer.heads + 2 * layer.kv_heads} * lanes;
   run("launching rope_store", rope_store_kernel, {dim3(args.qkv.rows), threads_for(work, kMostThreads), 0, kStartsEarly && inputs_done}, stream, args,
-      Pages(layer, args.cache.pages), lanes);
+      Pages(layer, args.cache.pages), std::countr_zero(static_cast<unsigned>(lanes)));
 }
 
 }  // namespace quire::cuda::QUIRE_TIER

@@ -29,13 +29,15 @@ sm90::DenseGemm describe(const Activation& in, const PackedWeight& weight, const
 
 }  // namespace
 
-Gemm::Gemm(Backend& backend, cudaStream_t stream)
+Gemm::Gemm(Backend& backend, cudaStream_t stream, bool batch_invariant)
     : backend_(backend),
       stream_(stream),
       processors_(backend.info().processors),
+      batch_invariant_(batch_invariant),
       library_(std::make_unique<LibraryGemm>(backend, stream)),
       widening_workspace_(backend.zeroed(sm80::widening_gemm_workspace(processors_))) {
   if (backend.info().tier == KernelTier::sm90) {
+    planner_.emplace(processors_);
     block_workspace_ = backend.zeroed(sm90::block_gemm_workspace(processors_));
   }
 }
@@ -59,16 +61,14 @@ void Gemm::run(const LinearArgs& args) {
   QUIRE_CHECK(args.out.dtype == choice.layer.dtype || choice.layer.weights == WeightFormat::wide);
   if (args.out.rows == 0) return;
   switch (kernel_of(choice)) {
-    case GemmKernel::dense:
-      if (backend_.info().tier != KernelTier::sm90 || g_knobs[0]) return library_->run(args);
-      return run_dense(describe(args.in, *args.weight, args.out));
+    case GemmKernel::dense: return run_dense(args);
     case GemmKernel::blocks: return run_blocks(args);
     case GemmKernel::widening: return run_widening(args);
   }
 }
 
 bool Gemm::try_fused(const GatedLinearArgs& args) {
-  if (backend_.info().tier != KernelTier::sm90 || kernel_of(args.weight->choice) != GemmKernel::dense || g_knobs[0]) return false;
+  if (!planner_ || kernel_of(args.weight->choice) != GemmKernel::dense || g_knobs[0]) return false;
   const Activation& out = args.out;
   if (out.values.rows == 0) return true;
   // A scale that depends on the values is known only once other blocks have made theirs.
@@ -76,12 +76,19 @@ bool Gemm::try_fused(const GatedLinearArgs& args) {
   sm90::DenseGemm gemm = describe(args.in, *args.weight, direct ? out.values : out.wide);
   gemm.gated = true;
   gemm.gated_factor = out.format.kind == ActFormat::fp8_static ? 1 / out.format.scale : 1;
-  run_dense(gemm);
+  const sm90::DensePlan plan = planner_->plan(gemm).plan;
+  sm90::launch(gemm, plan, stream_);
   if (!direct) backend_.quantize({.in = out.wide, .out = out});
   return true;
 }
 
-void Gemm::run_dense(const sm90::DenseGemm& gemm) { sm90::launch(gemm, plan_dense(gemm, processors_), stream_); }
+void Gemm::run_dense(const LinearArgs& args) {
+  if (!planner_ || g_knobs[0]) return library_->run(args);
+  const sm90::DenseGemm gemm = describe(args.in, *args.weight, args.out);
+  const auto [plan, microseconds] = planner_->plan(gemm);
+  if (!batch_invariant_ && !g_knobs[3] && LibraryGemm::estimate(args) < microseconds) return library_->run(args);
+  sm90::launch(gemm, plan, stream_);
+}
 
 void Gemm::run_blocks(const LinearArgs& args) {
   const PackedWeight& weight = *args.weight;

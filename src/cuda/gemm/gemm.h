@@ -3,9 +3,10 @@
 #include <cuda_runtime_api.h>
 
 #include <memory>
+#include <optional>
 
 #include "backend/backend.h"
-#include "cuda/sm90/dense_gemm.h"
+#include "cuda/gemm/dense_plan.h"
 
 namespace quire::cuda {
 
@@ -15,7 +16,7 @@ class LibraryGemm;
 class Gemm {
  public:
   // `backend` provides memory, and runs its ops on `stream`.
-  Gemm(Backend& backend, cudaStream_t stream);
+  Gemm(Backend& backend, cudaStream_t stream, bool batch_invariant);
   ~Gemm();
 
   static Choice select(const LayerDesc& layer, const DeviceInfo& device);
@@ -25,14 +26,16 @@ class Gemm {
   bool try_fused(const GatedLinearArgs& args);
 
  private:
-  void run_dense(const sm90::DenseGemm& gemm);
+  void run_dense(const LinearArgs& args);
   void run_blocks(const LinearArgs& args);
   void run_widening(const LinearArgs& args);
 
   Backend& backend_;
   cudaStream_t stream_;
   int processors_;
+  bool batch_invariant_;
   std::unique_ptr<LibraryGemm> library_;
+  std::optional<DensePlanner> planner_;  // on the sm90 tier
   Buffer block_workspace_;
   Buffer widening_workspace_;
 };

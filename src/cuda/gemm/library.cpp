@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "cuda/cublas.h"
+#include "cuda/sm90/dense_gemm.h"
 
 namespace quire::cuda {
 namespace {
@@ -20,9 +21,16 @@ struct Shape {
   DType in, out;
   bool bias;
   bool scale_vectors;  // a scale for each output and each token, not one for each matrix
+  bool fast_sums;      // FP8 sums stay in the tensor cores
 
   auto operator<=>(const Shape&) const = default;
 };
+
+bool has_scale_vectors(const PackedWeight& weight) { return weight.scales.bytes() > 0 && !weight.one_scale; }
+
+bool sums_are_short(const LayerDesc& layer) {
+  return layer.weights == WeightFormat::wide || layer.inputs <= sm90::kShortSum;
+}
 
 cudaDataType_t cuda_type(DType type) {
   switch (type) {
@@ -46,6 +54,7 @@ struct Problem {
           "describing a product");
     set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
     if (shape.bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    if (shape.fast_sums) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
     if (shape.scale_vectors) {
       set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
       set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
@@ -108,6 +117,15 @@ LibraryGemm::LibraryGemm(Backend& backend, cudaStream_t stream)
 
 LibraryGemm::~LibraryGemm() = default;
 
+// Its tiles fit any number of tokens, but it does not start early. It is slow with few tokens and a vector of scales.
+double LibraryGemm::estimate(const LinearArgs& args) {
+  constexpr double kLaunch = 5;
+  constexpr int kLeastTokens = 200;  // fewer take as long
+  const double rate = has_scale_vectors(*args.weight) ? 0.62e9 : sums_are_short(args.weight->choice.layer) ? 0.76e9 : 0.69e9;
+  const auto tokens = static_cast<double>(std::max<int64_t>(args.out.rows, kLeastTokens));
+  return (has_scale_vectors(*args.weight) ? 3 : 1) * kLaunch + tokens * static_cast<double>(args.weight->values.bytes()) / rate;
+}
+
 void LibraryGemm::run(const LinearArgs& args) {
   const PackedWeight& weight = *args.weight;
   const LayerDesc& layer = weight.choice.layer;
@@ -119,7 +137,8 @@ void LibraryGemm::run(const LinearArgs& args) {
                       .in = args.in.values.dtype,
                       .out = args.out.dtype,
                       .bias = weight.bias.bytes() > 0,
-                      .scale_vectors = weight.scales.bytes() > 0 && !weight.one_scale};
+                      .scale_vectors = has_scale_vectors(weight),
+.fast_sums = layer.weights != WeightFormat::wide && sums_are_short(layer)};
     Problem problem(shape);
     if (shape.bias) problem.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, weight.bias.data());
     if (shape.in == DType::e4m3) {

@@ -14,6 +14,8 @@ class LibraryGemm {
   LibraryGemm(Backend& backend, cudaStream_t stream);
   ~LibraryGemm();
 
+  // Microseconds on Hopper, to set against DensePlanner's.
+  static double estimate(const LinearArgs& args);
   void run(const LinearArgs& args);
 
  private:

@@ -51,6 +51,7 @@ struct Shape {
   };
 };
 
+__device__ void stamp(const DenseParams& p, int i) { if (p.plan.stamps) { long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); p.plan.stamps[blockIdx.x * 8 + i] = t; } }  // EXPERIMENT
 // A place in the ring.
 struct Cursor {
   __device__ Barrier full() const { return {barriers + 16 * slot}; }
@@ -118,13 +119,10 @@ __device__ void fetch(const DenseParams& params, uint32_t ring, Cursor cursor) {
 
   for (int item = member.cluster; item < params.items; item += plan.clusters) {
     const Corner<S> corner(params, member, item);
-    const int signal = item + plan.clusters < params.items ? -1 : max(0, steps - 1 - max(plan.lead, 0));
+    const int signal = item + plan.clusters < params.items ? -1 : max(0, steps - 1 - plan.lead);
     const auto fetch_weights = [&](int step, const Cursor& to) {
       to.full().arrive_expecting(params.step_units * kUnitBytes);
       if ((step & (plan.cluster_tokens - 1)) == member.down) {
-#ifdef EXPERIMENT
-        if (plan.lead == -1) share_box(ring + to.slot * params.step_units * 16 + plan.depth * params.token_units * 16, params.weights, 0, 0, corner.output / (params.gemm.gated ? S::kWidth / 2 : S::kWidth) * params.chunks + step * plan.depth, to.full(), 0, weight_policy); else
-#endif
         copy(params.weights, corner.output, step, to, plan.depth * params.token_units * kUnitBytes, member.same_weights, weight_policy);
       }
       if (step == signal) let_next_start();
@@ -132,7 +130,9 @@ __device__ void fetch(const DenseParams& params, uint32_t ring, Cursor cursor) {
     const int early = item == member.cluster ? min(steps, params.slots) : 0;
 #pragma unroll 1
     for (int step = 0; step < early; ++step) fetch_weights(step, {cursor.barriers, step});
+    if (early) stamp(params, 1);  // EXPERIMENT
     await_previous();
+    if (early) stamp(params, 2);  // EXPERIMENT
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, cursor.advance(params.slots)) {
       if (step >= early) {
@@ -143,6 +143,12 @@ __device__ void fetch(const DenseParams& params, uint32_t ring, Cursor cursor) {
         copy(params.in, corner.token, step, cursor, 0, member.same_tokens, token_policy);
       }
     }
+  }
+  stamp(params, 3);  // EXPERIMENT
+  const Upcoming& next = params.gemm.next;
+#pragma unroll 1
+  for (int row = blockIdx.x; row < next.rows; row += gridDim.x) {
+    prefetch(static_cast<const std::byte*>(next.weights) + int64_t{row} * next.row_bytes, next.bytes);
   }
 }
 
@@ -165,6 +171,7 @@ class Consumer {
       } else {
         add_chunks<DType::f16>(sums, 0, params_.chunks);
       }
+      stamp(params_, 4);  // EXPERIMENT
       output.write(sums, shared.outputs[group_], [&] { group_ == 0 ? sync_threads(1, kGroupThreads) : sync_threads(2, kGroupThreads); });
     }
   }
@@ -173,8 +180,7 @@ class Consumer {
   static constexpr int kGroups = S::kWidth / 8;
   using Sums = float[kGroups][4];
 
-  // The tensor cores keep about 14 bits of an FP8 sum, and there are no registers for a second set of floats. So now and
-  // then the upper half of each sum is set aside, two to a word, and the tensor cores go on from the small remainder.
+  // There are no registers for a second set of floats. So after each kShortSum terms the upper half of each sum is set aside, two to a word, and the tensor cores go on from the small remainder.
   // The first of two reads as the whole word, which does no harm, since the same is subtracted and added.
   __device__ void add_fp8(Sums& sums) {
     uint32_t aside[kGroups][2] = {};
@@ -187,7 +193,7 @@ class Consumer {
     };
 #pragma unroll 1
     for (int chunk = 0;;) {
-      const int end = min(chunk + params_.plan.period, params_.chunks);
+      const int end = min(chunk + kShortSum / kChunkBytes, params_.chunks);
       add_chunks<DType::e4m3>(sums, chunk, end);
       each([](float& first, float& second, uint32_t word) {
         first += __uint_as_float(word);
@@ -255,6 +261,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) dense_gemm_kernel(const __grid
   const Cursor cursor{shared_address(shared.barriers)};
   const int mates = params.plan.cluster_tokens + params.plan.cluster_outputs - 1;
   if (threadIdx.x == S::kConsumers) {
+    stamp(params, 0);  // EXPERIMENT
     prefetch_map(params.weights);
     prefetch_map(params.in);
   }
@@ -275,6 +282,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) dense_gemm_kernel(const __grid
   } else {
     if constexpr (S::kTradesRegisters) take_registers<232>();
     Consumer<S>(params, shared_address(bytes), cursor, warp).run(shared);
+    if (warp == 0) stamp(params, 5);  // EXPERIMENT
     if (mates > 1) sync_cluster();  // the others may still arrive at this block's barriers
   }
 }
@@ -293,12 +301,6 @@ void launch_tiles(const DenseGemm& gemm, const DensePlan& plan, cudaStream_t str
       .step_units = plan.depth * (box_tokens + S::kWidth) * kChunkUnits,
       .token_items = ceil_div(gemm.tokens, S::kTokens * plan.cluster_tokens),
       .output_items = ceil_div(gemm.outputs, S::kWidth * plan.cluster_outputs)};
-#ifdef EXPERIMENT
-  if (plan.lead == -1) {  // timing only: as if tiled
-    const int parts = gemm.gated ? 2 : 1; const int R = S::kWidth / parts;
-    params.weights = map_bytes<4>(gemm.weights, {128, R, parts, int64_t(gemm.outputs) / S::kWidth * params.chunks}, {128, 128 * R, 128 * S::kWidth}, {128, R, parts, plan.depth});
-  }
-#endif
   params.items = params.token_items * params.output_items;
   params.slots = std::min(plan.ring_bytes / kUnitBytes / params.step_units, kMaxSlots);
   // The last chunk of tokens must have a whole tile's rows of memory after its start.
@@ -318,12 +320,19 @@ constexpr auto launchers(std::index_sequence<kTiles...>) {
 
 }  // namespace
 
+int resident_clusters(int blocks) {
+  using S = Shape<0>;
+  allow_shared_bytes<dense_gemm_kernel<S>, kMaxSharedBytes>();
+  cudaLaunchAttribute size{.id = cudaLaunchAttributeClusterDimension};
+  size.val.clusterDim = {static_cast<unsigned>(blocks), 1, 1};
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(S::kThreads), kMaxSharedBytes, nullptr, &size, 1};
+  int clusters = 0;
+  check(cudaOccupancyMaxActiveClusters(&clusters, reinterpret_cast<const void*>(dense_gemm_kernel<S>), &config), "counting the GPU's clusters");
+  return clusters;
+}
+
 void launch(const DenseGemm& gemm, const DensePlan& plan, cudaStream_t stream) {
-#ifdef ONE
- launch_tiles<Shape<1>>(gemm,plan,stream);
-#else
   launchers(std::make_index_sequence<kDenseTiles.size()>()).at(plan.tile)(gemm, plan, stream);
-#endif
 }
 
 }  // namespace quire::cuda::sm90

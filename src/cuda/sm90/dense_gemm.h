@@ -11,6 +11,17 @@
 // plan adds in the same order, so a token's result depends on nothing but that token.
 namespace quire::cuda::sm90 {
 
+// The weights of the next product. The first `bytes` of each row are brought into L2 as this one ends.
+struct Upcoming {
+  const void* weights = nullptr;
+  int rows = 0;
+  int row_bytes = 0;
+  int bytes = 0;
+};
+
+// The tensor cores keep about 14 bits of an FP8 sum. Over this many terms it loses 0.13%, less than bfloat16 rounds off.
+inline constexpr int kShortSum = 4096;
+
 struct DenseGemm {
   int tokens = 0;
   int outputs = 0;
@@ -26,7 +37,10 @@ struct DenseGemm {
   float gated_factor = 1;
   void* out = nullptr;           // [tokens, outputs], or half as wide if gated
   DType out_type = DType::bf16;  // 16 bits; E4M3 if gated; float32 if not
+  Upcoming next;
 };
+
+inline constexpr int kChunkBytes = 128;  // of each row: what the copy engine swizzles
 
 struct DenseTile {
   int tokens;   // 64 for each warpgroup
@@ -38,15 +52,18 @@ inline constexpr auto kDenseTiles = std::to_array<DenseTile>({{64, 16}, {64, 32}
 
 struct DensePlan {
   int tile = 0;   // in kDenseTiles
-  int depth = 1;  // chunks of 128 bytes in a step: 1, 2, 4 or 8
+  int depth = 1;  // chunks in a step, a power of two; 1 unless rows are whole chunks
   int ring_bytes = 0;
   // A cluster's blocks take neighbouring tiles, and fetch once what they have in common.
   int cluster_tokens = 1;
   int cluster_outputs = 1;
   int clusters = 0;
   int lead = 0;  // the next kernel may start this many steps before the last is fetched
-  int period = 8;
+  long long* stamps = nullptr;  // EXPERIMENT
 };
+
+// How many clusters of this many blocks the GPU runs at once.
+int resident_clusters(int blocks);
 
 void launch(const DenseGemm& gemm, const DensePlan& plan, cudaStream_t stream);
 

@@ -12,7 +12,7 @@
 // with zeros for what lies outside the matrix. Columns are counted in bytes.
 namespace quire::cuda::sm90 {
 
-inline constexpr int kChunkBytes = 128;
+inline constexpr int kBoxBytes = 128;
 
 template <size_t kRank>
 CUtensorMap map_bytes(const void* base, const std::array<int64_t, kRank>& sizes,
@@ -36,16 +36,16 @@ CUtensorMap map_bytes(const void* base, const std::array<int64_t, kRank>& sizes,
 
 // For `copy_box`.
 inline CUtensorMap map_matrix(const void* base, int64_t rows, int64_t row_bytes, int box_rows) {
-  return map_bytes<2>(base, {row_bytes, rows}, {row_bytes}, {kChunkBytes, box_rows});
+  return map_bytes<2>(base, {row_bytes, rows}, {row_bytes}, {kBoxBytes, box_rows});
 }
 
 // For `share_box`. The matrix is `parts` of equal height, and a box takes its rows evenly from all of them, for one chunk
 // after another. With a `depth` of one chunk, boxes are placed by column. With more they are placed by chunk, and rows
 // must be whole chunks.
 inline CUtensorMap map_chunks(const void* base, int64_t rows, int64_t row_bytes, int parts, int box_rows, int depth) {
-  const int64_t columns = depth == 1 ? row_bytes : kChunkBytes;
+  const int64_t columns = depth == 1 ? row_bytes : kBoxBytes;
   return map_bytes<4>(base, {columns, rows / parts, parts, row_bytes / columns},
-                      {row_bytes, rows / parts * row_bytes, columns}, {kChunkBytes, box_rows / parts, parts, depth});
+                      {row_bytes, rows / parts * row_bytes, columns}, {kBoxBytes, box_rows / parts, parts, depth});
 }
 
 }  // namespace quire::cuda::sm90
