@@ -9,6 +9,7 @@
 
 namespace quire::cuda {
 void (*g_hook)(sm90::DenseGemm&, sm90::DensePlan&);  // EXPERIMENT
+bool (*g_thin)(const sm90::DenseGemm&, sm90::ThinPlan&);  // EXPERIMENT
 int g_knobs[8];  // EXPERIMENT
 namespace {
 
@@ -53,6 +54,15 @@ DensePlanner::Timed DensePlanner::estimate(const sm90::DenseGemm& gemm, sm90::De
     cubes += time * time * time;
   }
   return {plan, kLaunch + chunks * std::cbrt(cubes) + 1.0 * waves * height * width / kOutputRate};
+}
+
+std::optional<sm90::ThinPlan> DensePlanner::plan_thin(const sm90::DenseGemm& gemm) const {
+  if (gemm.tokens > sm90::kThinTokens) return std::nullopt;
+  const int chunks = ceil_div(gemm.inputs * size_of(gemm.type), kChunkBytes);
+  sm90::ThinPlan plan{.ring_bytes = 75 << 10};
+  while (plan.splits < 8 && 4 * plan.splits <= chunks && 2 * plan.splits * ceil_div(gemm.outputs, sm90::kThinRows) <= 3 * processors_) plan.splits *= 2;
+  if (g_thin && !g_thin(gemm, plan)) return std::nullopt;  // EXPERIMENT
+  return plan;
 }
 
 DensePlanner::Timed DensePlanner::plan(const sm90::DenseGemm& gemm) const {

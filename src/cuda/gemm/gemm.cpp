@@ -76,17 +76,23 @@ bool Gemm::try_fused(const GatedLinearArgs& args) {
   sm90::DenseGemm gemm = describe(args.in, *args.weight, direct ? out.values : out.wide);
   gemm.gated = true;
   gemm.gated_factor = out.format.kind == ActFormat::fp8_static ? 1 / out.format.scale : 1;
-  const sm90::DensePlan plan = planner_->plan(gemm).plan;
-  sm90::launch(gemm, plan, stream_);
+  if (!try_thin(gemm)) sm90::launch(gemm, planner_->plan(gemm).plan, stream_);
   if (!direct) backend_.quantize({.in = out.wide, .out = out});
   return true;
+}
+
+bool Gemm::try_thin(const sm90::DenseGemm& gemm) {
+  const std::optional<sm90::ThinPlan> plan = batch_invariant_ ? std::nullopt : planner_->plan_thin(gemm);
+  if (plan) sm90::launch(gemm, *plan, stream_);
+  return plan.has_value();
 }
 
 void Gemm::run_dense(const LinearArgs& args) {
   if (!planner_ || g_knobs[0]) return library_->run(args);
   const sm90::DenseGemm gemm = describe(args.in, *args.weight, args.out);
+  if (try_thin(gemm)) return;
   const auto [plan, microseconds] = planner_->plan(gemm);
-  if (!batch_invariant_ && !g_knobs[3] && LibraryGemm::estimate(args) < microseconds) return library_->run(args);
+  if (!batch_invariant_ && !g_knobs[3] && gemm.tokens > 64 && LibraryGemm::estimate(args) < microseconds) return library_->run(args);
   sm90::launch(gemm, plan, stream_);
 }
 

@@ -1,4 +1,4 @@
-// The dense product on Hopper. A block stays on its multiprocessor and takes tile after tile. One thread has the copy
+// The dense product on Hopper. A block stays on its multiprocessor and takes tile after tile. Two threads have the copy
 // engine fill a ring of steps, and each warpgroup multiplies 64 tokens by all the tile's weights.
 //
 // The kernel is launched early, and fills the ring with weights while the kernels before it end. With few tokens that
@@ -43,7 +43,7 @@ struct Shape {
   static constexpr int kWidth = kDenseTiles[kTile].outputs;
   static constexpr int kConsumers = kTokens / kGroupTokens * kGroupThreads;
   static constexpr bool kTradesRegisters = kTokens > kGroupTokens && kWidth > 128;
-  static constexpr int kThreads = kConsumers + (kTradesRegisters ? kGroupThreads : kWarp);
+  static constexpr int kThreads = kConsumers + (kTradesRegisters ? kGroupThreads : 2 * kWarp);
 
   struct Shared {  // after the ring
     DenseOutput<kWidth>::Shared outputs[kTokens / kGroupTokens];
@@ -103,53 +103,40 @@ struct Corner {
   int token, output;
 };
 
-// The blocks that share an operand take turns to fetch it for all of them.
+// Of the weights or of the tokens. The blocks that share an operand take turns to fetch it for all of them.
 template <class S>
-__device__ void fetch(const DenseParams& params, uint32_t ring, Cursor cursor) {
+__device__ void fetch(const DenseParams& params, uint32_t ring, Cursor cursor, bool weights) {
   const DensePlan& plan = params.plan;
   const Member member(plan);
   const int steps = ceil_div(params.chunks, plan.depth);
-  const uint64_t token_policy = cache_policy(false);
-  const uint64_t weight_policy = cache_policy(params.token_items == 1);
-  const auto copy = [&](const CUtensorMap& map, int row, int step, const Cursor& to, int offset, uint32_t blocks,
-                        uint64_t policy) {
-    share_box(ring + to.slot * params.step_units * kUnitBytes + offset, map, plan.depth == 1 ? step * kChunkBytes : 0, row,
-              plan.depth == 1 ? 0 : step * plan.depth, to.full(), __popc(blocks) > 1 ? blocks : 0, policy);
-  };
+  const int step_bytes = params.step_units * kUnitBytes;
+  const CUtensorMap& map = weights ? params.weights : params.in;
+  const uint32_t first_slot = ring + (weights ? plan.depth * params.token_units * kUnitBytes : 0);
+  const int turns = weights ? plan.cluster_tokens : plan.cluster_outputs;
+  const int turn = weights ? member.down : member.across;
+  const uint32_t blocks = turns == 1 ? 0 : weights ? member.same_weights : member.same_tokens;
+  const uint64_t policy = cache_policy(weights && params.token_items == 1);
+  if (!weights) await_previous();
+  if (!weights) stamp(params, 2);  // EXPERIMENT
 
+  int passed = 0;
   for (int item = member.cluster; item < params.items; item += plan.clusters) {
     const Corner<S> corner(params, member, item);
-    const int signal = item + plan.clusters < params.items ? -1 : max(0, steps - 1 - plan.lead);
-    const auto fetch_weights = [&](int step, const Cursor& to) {
-      to.full().arrive_expecting(params.step_units * kUnitBytes);
-      if ((step & (plan.cluster_tokens - 1)) == member.down) {
-        copy(params.weights, corner.output, step, to, plan.depth * params.token_units * kUnitBytes, member.same_weights, weight_policy);
-      }
-      if (step == signal) let_next_start();
-    };
-    const int early = item == member.cluster ? min(steps, params.slots) : 0;
-#pragma unroll 1
-    for (int step = 0; step < early; ++step) fetch_weights(step, {cursor.barriers, step});
-    if (early) stamp(params, 1);  // EXPERIMENT
-    await_previous();
-    if (early) stamp(params, 2);  // EXPERIMENT
+    const int signal = weights && item + plan.clusters >= params.items ? max(0, steps - 1 - plan.lead) : -1;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, cursor.advance(params.slots)) {
-      if (step >= early) {
-        cursor.empty().wait(cursor.parity ^ 1);
-        fetch_weights(step, cursor);
+      // A step that needs nothing of this thread may be over already, and a wait for it would never end.
+      const bool own = (passed++ & (turns - 1)) == turn;
+      if (own || weights) cursor.empty().wait(cursor.parity ^ 1);
+      if (weights) cursor.full().arrive_expecting(step_bytes);
+      if (own) {
+        share_box(first_slot + cursor.slot * step_bytes, map, plan.depth == 1 ? step * kChunkBytes : 0,
+                  weights ? corner.output : corner.token, plan.depth == 1 ? 0 : step * plan.depth, cursor.full(), blocks, policy);
       }
-      if ((step & (plan.cluster_outputs - 1)) == member.across) {
-        copy(params.in, corner.token, step, cursor, 0, member.same_tokens, token_policy);
-      }
+      if (step == signal) let_next_start();
     }
   }
-  stamp(params, 3);  // EXPERIMENT
-  const Upcoming& next = params.gemm.next;
-#pragma unroll 1
-  for (int row = blockIdx.x; row < next.rows; row += gridDim.x) {
-    prefetch(static_cast<const std::byte*>(next.weights) + int64_t{row} * next.row_bytes, next.bytes);
-  }
+  if (weights) stamp(params, 3);  // EXPERIMENT
 }
 
 template <class S>
@@ -278,7 +265,8 @@ __global__ void __launch_bounds__(S::kThreads, 1) dense_gemm_kernel(const __grid
   const int warp = warp_number();
   if (warp >= S::kConsumers / kWarp) {
     if constexpr (S::kTradesRegisters) give_registers<40>();
-    if (warp == S::kConsumers / kWarp && elect_one()) fetch<S>(params, shared_address(bytes), cursor);
+    const int producer = warp - S::kConsumers / kWarp;
+    if (producer < 2 && elect_one()) fetch<S>(params, shared_address(bytes), cursor, producer == 0);
   } else {
     if constexpr (S::kTradesRegisters) take_registers<232>();
     Consumer<S>(params, shared_address(bytes), cursor, warp).run(shared);

@@ -11,14 +11,6 @@
 // plan adds in the same order, so a token's result depends on nothing but that token.
 namespace quire::cuda::sm90 {
 
-// The weights of the next product. The first `bytes` of each row are brought into L2 as this one ends.
-struct Upcoming {
-  const void* weights = nullptr;
-  int rows = 0;
-  int row_bytes = 0;
-  int bytes = 0;
-};
-
 // The tensor cores keep about 14 bits of an FP8 sum. Over this many terms it loses 0.13%, less than bfloat16 rounds off.
 inline constexpr int kShortSum = 4096;
 
@@ -37,7 +29,6 @@ struct DenseGemm {
   float gated_factor = 1;
   void* out = nullptr;           // [tokens, outputs], or half as wide if gated
   DType out_type = DType::bf16;  // 16 bits; E4M3 if gated; float32 if not
-  Upcoming next;
 };
 
 inline constexpr int kChunkBytes = 128;  // of each row: what the copy engine swizzles

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/sm90/any_width.cuh"
 #include "cuda/sm90/dense_gemm.h"
 #include "cuda/sm90/ptx.cuh"
 
@@ -76,13 +77,6 @@ class DenseOutput {
   static __device__ int thread() { return static_cast<int>(threadIdx.x % kGroupThreads); }
   __device__ int token(int half) const { return first_token_ + 8 * half + thread() % kWarp / 4; }
   __device__ int out_width() const { return gemm_.gated ? gemm_.outputs / 2 : gemm_.outputs; }
-
-  // The tensor cores idle meanwhile, and a tanh takes half as long as an exponential and a reciprocal.
-  static __device__ float silu_of_twice(float half) {
-    float tanh = 0;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
-    return fmaf(half, tanh, half);
-  }
 
   __device__ void write_floats(const Sums& sums) const {
     const int first = first_output_ + thread() % 4 * 2;
