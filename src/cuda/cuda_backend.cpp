@@ -143,7 +143,7 @@ class CudaBackend final : public Backend {
     return [this, graph] { check(cudaGraphLaunch(graph.get(), stream()), "launching a graph"); };
   }
 
-  Choice select(const LayerDesc& layer) const override { return Gemm::select(layer, info_); }
+  Choice select(const LayerDesc& layer) const override { return gemm_->select(layer); }
   AttentionChoice select(const AttentionDesc& layer) const override { return attention_.select(layer); }
   PackedWeight pack(const Choice& choice, WeightShard shard) override { return gemm_->pack(choice, shard); }
 

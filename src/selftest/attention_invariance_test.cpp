@@ -89,13 +89,8 @@ void expect_same(Backend& backend, const PagedOptions& options, const std::vecto
   }
 }
 
-// Null for the CPU, which is always invariant.
-std::unique_ptr<Backend> make_invariant(const Backend& backend) {
-  return backend.info().gpu ? cuda::make_backend({.tier = backend.info().tier, .batch_invariant = true}) : nullptr;
-}
-
 TEST_P(Ops, AttendS6AnyChunksGiveTheSameBits) {
-  const auto invariant = make_invariant(backend());
+  const auto invariant = make_invariant();
   const int prompt = gpu() ? 420 : 45;
   const std::vector<Request> requests = {
       {0, prompt, prompt + 9}, {0, 1, 4}, {0, 7, 9}, {2 * prompt, 2 * prompt + 30, 2 * prompt + 33}};
@@ -114,7 +109,7 @@ TEST_P(Ops, AttendS6AnyChunksGiveTheSameBits) {
 // On a GPU: lengths at which the number of splits changes, and past the most splits. Together the tokens are more work
 // than it has room for at once.
 TEST_P(UntypedOps, AttendS6AnyBatchGivesTheSameBits) {
-  const auto invariant = make_invariant(backend());
+  const auto invariant = make_invariant();
   std::vector<Request> requests;
   for (const int context : gpu() ? std::vector{764, 1, 25000, 1532, 200, 3000, 9000} : std::vector{200, 1, 60}) {
     requests.push_back({context, context, context + 8});

@@ -55,6 +55,10 @@ void report(const std::string& message) {
 
 void Ops::TearDownTestSuite() { open_backends.clear(); }
 
+std::unique_ptr<Backend> Ops::make_invariant() const {
+  return gpu() ? cuda::make_backend({.tier = backend_->info().tier, .batch_invariant = true}) : nullptr;
+}
+
 void Ops::SetUp() {
   auto& backend = open_backends[GetParam().name];
   if (!backend) backend = GetParam().make();

@@ -36,6 +36,8 @@ class Ops : public testing::TestWithParam<Target> {
   Backend& backend() const { return *backend_; }
   static DType dtype() { return GetParam().dtype; }
   bool gpu() const { return backend_->info().gpu; }
+  // The same back end in batch-invariant mode. Null for the CPU, which is always invariant.
+  std::unique_ptr<Backend> make_invariant() const;
 
   Random random_;
 

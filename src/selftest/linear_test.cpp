@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -13,6 +15,13 @@ namespace {
 constexpr Scheme kTensorWise = {WeightFormat::fp8_tensor, kStaticFormat, DType::e4m3};
 constexpr Scheme kRowWise = {WeightFormat::fp8_channel, kTokenFormat, DType::e4m3};
 constexpr Scheme kBlockWise = {WeightFormat::fp8_block, kGroupFormat, DType::e4m3};
+constexpr Scheme kWeightsAlone = {WeightFormat::fp8_channel, {}, DType::e4m3};
+
+Matrix last_rows(const Matrix& matrix, int rows) {
+  Matrix last(rows, matrix.cols);
+  std::copy(matrix.values.end() - rows * matrix.cols, matrix.values.end(), last.values.begin());
+  return last;
+}
 
 void expect_products(Backend& backend, Random& random, DType dtype, const std::vector<Scheme>& schemes,
                      const std::vector<LayerShape>& shapes) {
@@ -117,7 +126,7 @@ TEST_P(Ops, LinearGivesFloat32LogitsForAnyVocabulary) {
 
 TEST_P(Ops, GatedLinear) {
   std::vector<LayerShape> shapes = {{{48, 48}, 80, true, {1, 21}, true}, {{144, 144}, 64, false, {6}, true}};
-  if (gpu()) shapes.push_back({{528, 528}, 320, false, {1, 67}, true});
+  if (gpu()) shapes.push_back({{528, 528}, 320, false, {1, 67, 300}, true});
   for (const Scheme& scheme : distinct_schemes(backend(), dtype())) {
     for (const LayerShape& shape : shapes) {
       const LinearLayer layer(backend(), random_, dtype(), scheme, shape);
@@ -133,6 +142,47 @@ TEST_P(Ops, GatedLinear) {
                         2 * layer.allowed);
         }
       }
+    }
+  }
+}
+
+// Hopper's dense kernel picks among tiles and clusters by the shape. In batch-invariant mode it takes every size.
+TEST_P(Ops, LinearS6GivesATokenTheSameBitsInAnyBatch) {
+  const auto invariant = make_invariant();
+  Backend& chosen = invariant ? *invariant : backend();
+  if (chosen.info().tier == KernelTier::sm80) {
+    EXPECT_THROW(chosen.select(LayerDesc{64, 64, dtype()}), Error);
+    return;
+  }
+  std::vector<LayerShape> shapes = {{{48, 48}, 144, true, {37, 1, 2, 9}, true}};
+  if (gpu()) {
+    const std::vector counts{1100, 1, 8, 9, 40, 64, 65, 128, 200, 256, 512, 700};
+    shapes = {{{4112}, 528, true, counts}, {{7184, 7184}, 256, false, counts, true}, {{272}, 8320, false, counts}};
+  }
+  for (const Scheme& scheme : {Scheme{}, kTensorWise, kRowWise, kBlockWise, kWeightsAlone}) {
+    for (const LayerShape& shape : shapes) {
+      const LinearLayer layer(chosen, random_, dtype(), scheme, shape);
+      const int64_t outputs = layer.packed.choice.layer.outputs;
+      const Matrix all = activations(random_, shape.token_counts.front(), shape.inputs, dtype());
+      Matrix whole;
+      for (const int tokens : shape.token_counts) {
+        Device device(chosen);
+        Matrix last = last_rows(all, tokens);
+        const Activation in = device.input(last, dtype(), layer.packed.choice.input);
+        Activation out{.values = device.output(tokens, outputs, dtype())};
+        if (shape.gated) {
+          const Tensor scratch = std::exchange(out.values, device.output(tokens, outputs / 2, dtype()));
+          device->gated_linear({in, &layer.packed, scratch, out});
+        } else {
+          device->linear({in, &layer.packed, out.values});
+        }
+        if (tokens == all.rows) whole = device.read(out.values);
+        device.expect(fmt::format("{}, {} tokens", layer.name, tokens), out, last_rows(whole, tokens), 0);
+      }
+      // That anchors them all.
+      Device device(chosen);
+      const Matrix product = layer.example(device, last_rows(all, 9)).second;
+      expect_close(layer.name, last_rows(whole, 9), shape.gated ? silu_mul(product) : product, (shape.gated ? 2 : 1) * layer.allowed);
     }
   }
 }

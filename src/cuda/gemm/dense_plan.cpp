@@ -37,6 +37,7 @@ DensePlanner::Timed DensePlanner::estimate(const sm90::DenseGemm& gemm, sm90::De
     plan.depth *= 2;
   }
 
+  if (gemm.tokens <= 64) plan.window = std::max(2, (48 << 10) / (plan.depth * width * kChunkBytes));
   const int size = plan.cluster_tokens * plan.cluster_outputs;
   const int most = size == 4 ? fours_ : processors_ / size;
   const int items = ceil_div(gemm.tokens, height * plan.cluster_tokens) * ceil_div(gemm.outputs, width * plan.cluster_outputs);
@@ -57,7 +58,7 @@ DensePlanner::Timed DensePlanner::estimate(const sm90::DenseGemm& gemm, sm90::De
 }
 
 std::optional<sm90::ThinPlan> DensePlanner::plan_thin(const sm90::DenseGemm& gemm) const {
-  if (gemm.tokens > sm90::kThinTokens) return std::nullopt;
+  if (gemm.tokens > sm90::kThinTokens || !g_thin) return std::nullopt;
   const int chunks = ceil_div(gemm.inputs * size_of(gemm.type), kChunkBytes);
   sm90::ThinPlan plan{.ring_bytes = 75 << 10};
   while (plan.splits < 8 && 4 * plan.splits <= chunks && 2 * plan.splits * ceil_div(gemm.outputs, sm90::kThinRows) <= 3 * processors_) plan.splits *= 2;

@@ -44,8 +44,11 @@ Gemm::Gemm(Backend& backend, cudaStream_t stream, bool batch_invariant)
 
 Gemm::~Gemm() = default;
 
-Choice Gemm::select(const LayerDesc& layer, const DeviceInfo& device) {
-  Choice choice = choose_gemm(layer, device.tier);
+Choice Gemm::select(const LayerDesc& layer) const {
+  Choice choice = choose_gemm(layer, backend_.info().tier);
+  if (batch_invariant_ && !planner_ && kernel_of(choice) == GemmKernel::dense) {
+    fail("--batch-invariant needs kernel tier sm90 (H100 or H200): on sm80, 16-bit products run in cuBLASLt, whose sums change with the batch");
+  }
   choice.bytes = packed_bytes(choice);
   return choice;
 }
@@ -110,7 +113,8 @@ void Gemm::run_blocks(const LinearArgs& args) {
                                .bias = weight.bias.data(),
                                .out = args.out.data,
                                .out_type = args.out.dtype,
-                               .workspace = block_workspace_.data()},
+                               .workspace = block_workspace_.data(),
+.whole_sums = batch_invariant_},
                processors_, stream_);
 }
 
@@ -126,7 +130,8 @@ void Gemm::run_widening(const LinearArgs& args) {
                                   .block_scales = block_scales(weight),
                                   .bias = weight.bias.data(),
                                   .out = args.out.data,
-                                  .workspace = widening_workspace_.data()},
+                                  .workspace = widening_workspace_.data(),
+.whole_sums = batch_invariant_},
                processors_, stream_);
 }
 

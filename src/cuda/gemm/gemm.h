@@ -19,7 +19,7 @@ class Gemm {
   Gemm(Backend& backend, cudaStream_t stream, bool batch_invariant);
   ~Gemm();
 
-  static Choice select(const LayerDesc& layer, const DeviceInfo& device);
+  Choice select(const LayerDesc& layer) const;
   PackedWeight pack(const Choice& choice, WeightShard shard);
   void run(const LinearArgs& args);
   // Does it and returns true, if the layer's kernel can apply the gate.

@@ -288,7 +288,7 @@ int count_splits(const WideningGemm& gemm, int resident_blocks) {
            splits * T::kSumBytes <= steps * int64_t{sizeof(typename T::Stage)} / splits;
   };
   int splits = 1;
-  while (T::kSplits && pays(splits + 1)) ++splits;
+  while (T::kSplits && !gemm.whole_sums && pays(splits + 1)) ++splits;
   return splits;
 }
 

@@ -61,7 +61,8 @@ inline GemmPlan plan_gemm(const BlockGemm& gemm, int processors) {
     const int tiles = plan.token_tiles * plan.output_tiles;
     plan.whole_tiles = (tiles - 1) / processors * processors;
     const int rest = tiles - plan.whole_tiles;
-    for (plan.splits = 1; plan.splits <= std::min(processors / rest, plan.steps); ++plan.splits) {
+    const int most_splits = gemm.whole_sums ? 1 : std::min(processors / rest, plan.steps);
+    for (plan.splits = 1; plan.splits <= most_splits; ++plan.splits) {
       plan.items = plan.whole_tiles + rest * plan.splits;
       if (const double time = estimate(gemm, plan, processors); time < least) {
         least = time;

@@ -9,6 +9,7 @@
 #include "cuda/common/device.cuh"
 #include "cuda/sm90/any_width.cuh"
 #include "cuda/sm90/cluster.cuh"
+#include "cuda/sm90/cursor.cuh"
 #include "cuda/sm90/dense_gemm.h"
 #include "cuda/sm90/dense_gemm_output.cuh"
 #include "cuda/sm90/tensor_map.h"
@@ -16,7 +17,6 @@
 namespace quire::cuda::sm90 {
 namespace {
 
-constexpr int kMaxSlots = 16;
 constexpr int kMaxSharedBytes = 227 * 1024;
 constexpr int kGroupTokens = 64;
 constexpr int kUnitBytes = 16;  // in which the tensor cores take addresses
@@ -47,27 +47,11 @@ struct Shape {
 
   struct Shared {  // after the ring
     DenseOutput<kWidth>::Shared outputs[kTokens / kGroupTokens];
-    uint64_t barriers[kMaxSlots][2];
+    Cursor::Barriers barriers;
   };
 };
 
 __device__ void stamp(const DenseParams& p, int i) { if (p.plan.stamps) { long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); p.plan.stamps[blockIdx.x * 8 + i] = t; } }  // EXPERIMENT
-// A place in the ring.
-struct Cursor {
-  __device__ Barrier full() const { return {barriers + 16 * slot}; }
-  __device__ Barrier empty() const { return {barriers + 16 * slot + 8}; }
-
-  __device__ void advance(int slots) {
-    if (++slot < slots) return;
-    slot = 0;
-    parity ^= 1;
-  }
-
-  uint32_t barriers;
-  int slot = 0;
-  uint32_t parity = 0;
-};
-
 // A block's place in its cluster.
 struct Member {
   __device__ explicit Member(const DensePlan& plan) {
@@ -112,6 +96,7 @@ __device__ void fetch(const DenseParams& params, uint32_t ring, Cursor cursor, b
   const int step_bytes = params.step_units * kUnitBytes;
   const CUtensorMap& map = weights ? params.weights : params.in;
   const uint32_t first_slot = ring + (weights ? plan.depth * params.token_units * kUnitBytes : 0);
+  const int own_bytes = plan.depth * (weights ? S::kWidth * kChunkBytes : params.token_units * kUnitBytes);
   const int turns = weights ? plan.cluster_tokens : plan.cluster_outputs;
   const int turn = weights ? member.down : member.across;
   const uint32_t blocks = turns == 1 ? 0 : weights ? member.same_weights : member.same_tokens;
@@ -120,18 +105,17 @@ __device__ void fetch(const DenseParams& params, uint32_t ring, Cursor cursor, b
   if (!weights) stamp(params, 2);  // EXPERIMENT
 
   int passed = 0;
+  Cursor landed = cursor;
   for (int item = member.cluster; item < params.items; item += plan.clusters) {
     const Corner<S> corner(params, member, item);
     const int signal = weights && item + plan.clusters >= params.items ? max(0, steps - 1 - plan.lead) : -1;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, cursor.advance(params.slots)) {
-      // A step that needs nothing of this thread may be over already, and a wait for it would never end.
-      const bool own = (passed++ & (turns - 1)) == turn;
-      if (own || weights) cursor.empty().wait(cursor.parity ^ 1);
-      if (weights) cursor.full().arrive_expecting(step_bytes);
-      if (own) {
+      if (weights && passed >= plan.window) landed.pass_weights(params.slots);
+      cursor.claim(weights, own_bytes);
+      if ((passed++ & (turns - 1)) == turn) {
         share_box(first_slot + cursor.slot * step_bytes, map, plan.depth == 1 ? step * kChunkBytes : 0,
-                  weights ? corner.output : corner.token, plan.depth == 1 ? 0 : step * plan.depth, cursor.full(), blocks, policy);
+                  weights ? corner.output : corner.token, plan.depth == 1 ? 0 : step * plan.depth, cursor.full(weights), blocks, policy);
       }
       if (step == signal) let_next_start();
     }
@@ -208,7 +192,7 @@ class Consumer {
       uint32_t tokens = step + group_ * (kGroupTokens * kChunkUnits);
       uint32_t weights = step + depth * params_.token_units;
       int left = min(depth, end - first);
-      cursor_.full().wait(cursor_.parity);
+      cursor_.await_full();
 #pragma unroll 1
       do {
         begin_products();
@@ -252,13 +236,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) dense_gemm_kernel(const __grid
     prefetch_map(params.weights);
     prefetch_map(params.in);
   }
-  if (threadIdx.x < params.slots) {
-    const Cursor own{cursor.barriers, static_cast<int>(threadIdx.x)};
-    own.full().init(1);
-    own.empty().init(mates * S::kConsumers / kWarp);
-    publish_shared();
-    publish_barriers();
-  }
+  if (threadIdx.x < kWarp) cursor.init(mates * S::kConsumers / kWarp);
   __syncthreads();
   if (mates > 1) sync_cluster();
 
@@ -290,7 +268,9 @@ void launch_tiles(const DenseGemm& gemm, const DensePlan& plan, cudaStream_t str
       .token_items = ceil_div(gemm.tokens, S::kTokens * plan.cluster_tokens),
       .output_items = ceil_div(gemm.outputs, S::kWidth * plan.cluster_outputs)};
   params.items = params.token_items * params.output_items;
-  params.slots = std::min(plan.ring_bytes / kUnitBytes / params.step_units, kMaxSlots);
+  params.slots = std::min(plan.ring_bytes / kUnitBytes / params.step_units, Cursor::kMaxSlots);
+  params.plan.window = std::min(plan.window, params.slots);
+  params.slots = std::min(params.slots, ceil_div(params.chunks, plan.depth) * ceil_div(params.items, plan.clusters));
   // The last chunk of tokens must have a whole tile's rows of memory after its start.
   const int overhang = (S::kTokens - box_tokens - plan.depth * S::kWidth) * kChunkBytes;
   const size_t bytes = params.slots * params.step_units * kUnitBytes + std::max<int>(sizeof(typename S::Shared), overhang);

@@ -49,6 +49,7 @@ struct DensePlan {
   int cluster_tokens = 1;
   int cluster_outputs = 1;
   int clusters = 0;
+  int window = 32;  // steps of weights in flight
   int lead = 0;  // the next kernel may start this many steps before the last is fetched
   long long* stamps = nullptr;  // EXPERIMENT
 };

@@ -10,13 +10,15 @@
 #include "cuda/common/device.cuh"
 #include "cuda/sm90/any_width.cuh"
 #include "cuda/sm90/cluster.cuh"
+#include "cuda/sm90/cursor.cuh"
 #include "cuda/sm90/tensor_map.h"
 #include "cuda/sm90/thin_gemm.h"
 
 namespace quire::cuda::sm90 {
 namespace {
 
-constexpr int kMaxSlots = 24;
+constexpr int kWarps = 4;  // that multiply; one more fetches weights, and one tokens
+constexpr int kThreads = (kWarps + 2) * kWarp;
 constexpr int kPairs = kThinRows / 2;  // row r of a block goes with row r + kPairs: a gate with its multiplier
 constexpr int kWeightBytes = kThinRows * kChunkBytes;
 
@@ -27,13 +29,14 @@ struct ThinParams {
   int chunks;  // in a row
   int split_shift;
   int slots;
+  int window;
 };
 
 // It follows the ring, whose slots each hold a chunk of weights and one of tokens.
 template <int kTokens>
 struct ThinShared {
   float sums[kThinRows][kTokens];  // the block's own pairs, from each split in turn
-  uint64_t full[kMaxSlots];
+  Cursor::Barriers barriers;
   uint64_t summed;
 };
 
@@ -81,65 +84,63 @@ class Pair {
 };
 
 template <DType kType, int kTokens>
-__global__ void __launch_bounds__(kGroupThreads) thin_gemm_kernel(const __grid_constant__ ThinParams params) {
+__global__ void __launch_bounds__(kThreads) thin_gemm_kernel(const __grid_constant__ ThinParams params) {
   constexpr int kSlotBytes = kWeightBytes + kTokens * kChunkBytes;
   extern __shared__ __align__(1024) std::byte bytes[];
   let_next_start();
   const DenseGemm& gemm = params.gemm;
   auto& shared = *reinterpret_cast<ThinShared<kTokens>*>(bytes + params.slots * kSlotBytes);
-  const auto full = [&](int slot) { return Barrier{shared_address(&shared.full[slot])}; };
   const Barrier summed{shared_address(&shared.summed)};
   const int splits = 1 << params.split_shift;
   const int split = blockIdx.x & (splits - 1);
   const int tile = blockIdx.x >> params.split_shift;
   const int first = split * params.chunks >> params.split_shift;
   const int chunks = ((split + 1) * params.chunks >> params.split_shift) - first;
-  const int early = min(chunks, params.slots);
   const int warp = warp_number();
-
-  const auto fetch_weights = [&](int chunk, int slot) {
-    full(slot).arrive_expecting(kSlotBytes);
-    share_box(shared_address(bytes) + slot * kSlotBytes, params.weights, (first + chunk) * kChunkBytes,
-              tile * (gemm.gated ? kPairs : kThinRows), 0, full(slot), 0, cache_policy(true));
-  };
-  const auto fetch_tokens = [&](int chunk, int slot) {
-    share_box(shared_address(bytes) + slot * kSlotBytes + kWeightBytes, params.in, (first + chunk) * kChunkBytes, 0, 0,
-              full(slot), 0, cache_policy(false));
-  };
-
+  Cursor cursor{shared_address(shared.barriers)};
   if (warp == 0) {
-    if (threadIdx.x == 0) prefetch_map(params.weights), prefetch_map(params.in);
-    if (threadIdx.x <= kMaxSlots) full(threadIdx.x).init(1);  // the last is `summed`
-    publish_shared();
-    publish_barriers();
+    if (threadIdx.x == 0) {
+      prefetch_map(params.weights);
+      prefetch_map(params.in);
+      summed.init(1);
+      summed.arrive_expecting(sizeof shared.sums);
+    }
+    cursor.init(kWarps);
   }
   __syncthreads();
   if (splits > 1) arrive_cluster();
-  if (warp == 0 && elect_one()) {
+
+  if (warp >= kWarps) {
+    if (!elect_one()) return;
+    const bool weights = warp == kWarps;
+    const uint64_t policy = cache_policy(weights);
+    Cursor landed = cursor;
+    if (!weights) await_previous();
 #pragma unroll 1
-    for (int chunk = 0; chunk < early; ++chunk) fetch_weights(chunk, chunk);
-    summed.arrive_expecting(splits > 1 ? sizeof shared.sums : 0);
+    for (int chunk = 0; chunk < chunks; ++chunk, cursor.advance(params.slots)) {
+      if (weights && chunk >= params.window) landed.pass_weights(params.slots);
+      cursor.claim(weights, weights ? kWeightBytes : kSlotBytes - kWeightBytes);
+      share_box(shared_address(bytes) + cursor.slot * kSlotBytes + (weights ? 0 : kWeightBytes),
+                weights ? params.weights : params.in, (first + chunk) * kChunkBytes,
+                weights ? tile * (gemm.gated ? kPairs : kThinRows) : 0, 0, cursor.full(weights), 0, policy);
+    }
+    return;
   }
+
   const int own_pairs = kPairs >> params.split_shift;
   const int own = threadIdx.x & (own_pairs - 1);
   const Pair pair(gemm, tile, split * own_pairs + own);
   await_previous();
-  if (warp == 1 && elect_one()) {
-#pragma unroll 1
-    for (int chunk = 0; chunk < early; ++chunk) fetch_tokens(chunk, chunk);
-  }
   const int lane = threadIdx.x % kWarp;
   const float lane_scale = gemm.token_scales && lane < gemm.tokens ? __ldcg(gemm.token_scales + lane) : 1;
-  __syncwarp();
 
   float sums[kTokens / 8][4] = {};
-  uint32_t parity = 0;
 #pragma unroll 1
-  for (int chunk = 0, slot = 0; chunk < chunks; ++chunk) {
-    const uint32_t weights = ((shared_address(bytes) & 0x3ffff) + slot * kSlotBytes) / 16;
+  for (int chunk = 0; chunk < chunks; ++chunk, cursor.advance(params.slots)) {
+    const uint32_t weights = ((shared_address(bytes) & 0x3ffff) + cursor.slot * kSlotBytes) / 16;
     float products[kTokens / 8][4] = {};
     pin(products);
-    full(slot).wait(parity);
+    cursor.await_full();
     begin_products();
 #pragma unroll
     for (int unit = 0; unit < kChunkBytes / 16; unit += 2) {
@@ -148,15 +149,9 @@ __global__ void __launch_bounds__(kGroupThreads) thin_gemm_kernel(const __grid_c
     commit_products();
     await_products<0>();
     pin(products);
+    arrive_at(cursor.empty(), split, lane == 0);
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i) sums[i / 4][i % 4] += products[i / 4][i % 4];
-    if (chunk + early < chunks) {
-      __syncthreads();
-      if (warp == 0 && elect_one()) fetch_weights(chunk + early, slot);
-      if (warp == 1 && elect_one()) fetch_tokens(chunk + early, slot);
-      __syncwarp();
-    }
-    if (++slot == params.slots) slot = 0, parity ^= 1;
   }
 
   if (splits > 1) await_cluster();
@@ -172,7 +167,7 @@ __global__ void __launch_bounds__(kGroupThreads) thin_gemm_kernel(const __grid_c
       *reinterpret_cast<float2*>(to) = two;
     }
   }
-  splits > 1 ? summed.wait(0) : __syncthreads();
+  splits > 1 ? summed.wait(0) : sync_threads(1, kGroupThreads);
 
 #pragma unroll 1
   for (int start = 0; start < gemm.tokens; start += kGroupThreads >> pair_shift) {
@@ -192,14 +187,15 @@ void launch_as(const DenseGemm& gemm, const ThinPlan& plan, cudaStream_t stream)
   constexpr int kSlotBytes = kWeightBytes + kTokens * kChunkBytes;
   const int row_bytes = gemm.inputs * size_of(kType);
   const int chunks = ceil_div(row_bytes, kChunkBytes);
-  const ThinParams params{.in = map_chunks(gemm.in, gemm.tokens, row_bytes, 1, kTokens, 1),
+  ThinParams params{.in = map_chunks(gemm.in, gemm.tokens, row_bytes, 1, kTokens, 1),
                           .weights = map_chunks(gemm.weights, gemm.outputs, row_bytes, gemm.gated ? 2 : 1, kThinRows, 1),
                           .gemm = gemm,
                           .chunks = chunks,
                           .split_shift = std::countr_zero(static_cast<unsigned>(plan.splits)),
-                          .slots = std::min<int>({(plan.ring_bytes - int{sizeof(ThinShared<kTokens>)}) / kSlotBytes, kMaxSlots, ceil_div(chunks, plan.splits)})};
+                          .slots = std::min<int>({(plan.ring_bytes - int{sizeof(ThinShared<kTokens>)}) / kSlotBytes, Cursor::kMaxSlots, ceil_div(chunks, plan.splits)})};
+  params.window = std::min(plan.window, params.slots);
   allow_shared_bytes<thin_gemm_kernel<kType, kTokens>, 227 * 1024>();
-  const Grid grid{dim3(ceil_div(gemm.outputs, kThinRows) * plan.splits), kGroupThreads,
+  const Grid grid{dim3(ceil_div(gemm.outputs, kThinRows) * plan.splits), kThreads,
                   params.slots * kSlotBytes + sizeof(ThinShared<kTokens>), true, plan.splits};
   run("launching a product", thin_gemm_kernel<kType, kTokens>, grid, stream, params);
 }

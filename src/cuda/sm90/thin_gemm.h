@@ -12,6 +12,7 @@ inline constexpr int kThinRows = 64;    // of weights, in a block
 struct ThinPlan {
   int splits = 1;  // of the inputs: 1, 2, 4 or 8, and at most the chunks of a row
   int ring_bytes = 0;
+  int window = 2;  // chunks of weights in flight
 };
 
 void launch(const DenseGemm& gemm, const ThinPlan& plan, cudaStream_t stream);
