@@ -1,4 +1,4 @@
-foreach(program time_gemm time_ops)
+foreach(program time_gemm time_layer time_ops)
   add_executable(${program} ${program}.cpp)
   target_link_libraries(${program} PRIVATE quire_cuda)
 endforeach()

@@ -21,11 +21,14 @@ QUIRE_HOST_DEVICE inline uint64_t noise_key(uint64_t seed, int position) {
   return mix_bits(mix_bits(seed + kGoldenGamma) + static_cast<uint64_t>(position) * kGoldenGamma);
 }
 
-// Standard Gumbel noise. The winners come from u near 0, where a float is densest; u never reaches 0 or 1.
-QUIRE_HOST_DEVICE inline float gumbel_noise(uint64_t key, int token) {
+// It never reaches 0 or 1.
+QUIRE_HOST_DEVICE inline float uniform_noise(uint64_t key, int token) {
   const auto bits = static_cast<uint32_t>(mix_bits(key + static_cast<uint64_t>(token) * kGoldenGamma) >> 32);
-  const float u = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
-  return -logf(-log1pf(-u));
+  return fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
 }
+
+// Standard Gumbel noise, which is at most -log(u). The winners come from u near 0, where a float is densest.
+QUIRE_HOST_DEVICE inline float gumbel_of(float u) { return -logf(-log1pf(-u)); }
+QUIRE_HOST_DEVICE inline float gumbel_noise(uint64_t key, int token) { return gumbel_of(uniform_noise(key, token)); }
 
 }  // namespace quire

@@ -22,17 +22,15 @@ Event make_event() {
   return Event(event);
 }
 
-extern int g_knobs[8];  // EXPERIMENT
 void launch_kernel(const char* doing, const void* kernel, const Grid& grid, cudaStream_t stream, void** arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
-  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), grid.shared_bytes, stream, attributes, 0};
   const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
     attributes[config.numAttrs].id = id;
     return attributes[config.numAttrs++].val;
   };
-  if (grid.early && g_knobs[2] == 0) add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
-  if (grid.early && g_knobs[1] == 0) add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = 100;
+  if (grid.early) add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
   if (grid.cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   check(cudaLaunchKernelExC(&config, kernel, arguments), doing);
 }

@@ -14,7 +14,7 @@ namespace quire::cuda::decode {
 
 inline constexpr int kWarps = kDecodeRows / 16;
 inline constexpr int kThreads = kWarps * kWarp;
-inline constexpr int kPrefetchBytes = 48 << 10;  // for a block
+inline constexpr int kPrefetchBytes = 18 << 20;  // for all blocks together
 
 // Shared memory: a ring of runs for each warp, which its Partials replace at the end.
 template <class Feed>
@@ -118,6 +118,16 @@ struct Piece {
   float weight = 0;
 };
 
+// Has L2 fetch the first keys and values of a worker's item.
+__device__ inline void prefetch_keys(const Task& task, int budget = kPrefetchBytes) {
+  const AttendParams& params = task.params;
+  const int run_bytes = kRunKeys * params.pages.token_bytes;
+  const int first = task.item.first_key + threadIdx.x / 2 * kRunKeys;
+  const int64_t before = int64_t{threadIdx.x} * run_bytes * params.plan.counts->workers * params.plan.kv_heads;
+  if (before >= budget || first >= task.item.end_key) return;
+  prefetch(task.key(first) + (threadIdx.x % 2 == 0 ? 0 : params.pages.values_offset), run_bytes);
+}
+
 // Runs this warp's rows against its team's share of the keys, and leaves a Partial for each row in its ring. A team has
 // 1, 2 or 4 warps, each of which fetches one stage a round.
 template <class Feed>
@@ -140,6 +150,7 @@ __device__ void stream_keys(const MixedTask& task, Feed& feed, int team_warps) {
 
   uint4 queries[V::kSteps];
   sm80::load_queries<V>(task, first_row, queries);
+  if (const int next = task.item.next; next != 0 && task.params.knobs[1] > 0) prefetch_keys({task.params, task.kv_head, task.params.plan.decode[next]}, task.params.knobs[1] << 20);  // EXPERIMENT
   sm80::Sums<V, 1> sums(task, first_row);
   int stage = 0;
   for (int first = task.item.first_key; first < end; first += kStride) {
@@ -247,12 +258,7 @@ __device__ void work(const AttendParams& params, Feed feed) {
     return;
   }
   // Of the kernels before, only the queries and the newest keys are needed, and a prefetch cannot make those stale.
-  const int run_bytes = kRunKeys * params.pages.token_bytes;
-  if (threadIdx.x * run_bytes < kPrefetchBytes) {
-    const int first = task.item.first_key + threadIdx.x / 2 * kRunKeys;
-    const int offset = threadIdx.x % 2 == 0 ? 0 : params.pages.values_offset;
-    if (first < task.item.end_key) prefetch(task.key(first) + offset, run_bytes);
-  }
+  prefetch_keys(task, params.knobs[0] << 20);  // EXPERIMENT
   await_previous();
   let_next_start();
   while (true) {

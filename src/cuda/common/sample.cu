@@ -67,14 +67,24 @@ __global__ void __launch_bounds__(kDrawThreads) draw_kernel(SampleArgs args) {
   const float inverse = greedy ? 1 : 1 / r.sampling.temperature;
 
   Count best = 0;
-#pragma unroll 4
-  for (int i = blockIdx.y * kDrawThreads + threadIdx.x; i < r.size; i += gridDim.y * kDrawThreads) {
-    const float logit = r.logits[i];
-    if (!(logit < INFINITY)) {
-      best = kBadRow;
-    } else if (logit > -INFINITY && to_key(logit) >= floor) {
-      const float score = greedy ? logit : logit * inverse + gumbel_noise(key, i);
-      best = max(best, Count{to_key(score)} << 32 | ~static_cast<uint32_t>(i));
+  float bar = -INFINITY;  // the warp's best score: exact noise is costly, and few tokens can reach it
+  constexpr int kBatch = 4;
+  for (int first = blockIdx.y * kBatch * kDrawThreads; first < r.size; first += gridDim.y * kBatch * kDrawThreads) {
+    const auto token = [&](int n) { return static_cast<int>(first + n * kDrawThreads + threadIdx.x); };
+    float logits[kBatch];
+#pragma unroll
+    for (int n = 0; n < kBatch; ++n) logits[n] = token(n) < r.size ? r.logits[token(n)] : -INFINITY;
+#pragma unroll
+    for (int n = 0; n < kBatch; ++n) {
+      constexpr float kSlack = 0.01F;  // more than the quick logarithm's error
+      const float logit = logits[n];
+      if (!(logit < INFINITY)) best = kBadRow;
+      const float u = uniform_noise(key, token(n));
+      const bool contends = logit > -INFINITY && to_key(logit) >= floor && fmaf(logit, inverse, greedy ? 0 : kSlack - __logf(u)) >= bar;
+      if (!__any_sync(kAllLanes, contends)) continue;
+      const float score = !contends ? -INFINITY : greedy ? logit : fmaf(logit, inverse, gumbel_of(u));
+      if (contends) best = max(best, Count{to_key(score)} << 32 | ~static_cast<uint32_t>(token(n)));
+      bar = max(bar, lane_reduce(score, Max()));
     }
   }
   best = block_reduce(best, Max(), Count{0});
@@ -140,7 +150,7 @@ void launch(const SampleArgs& args, int processors, cudaStream_t stream) {
   if (rows == 0) return;
   const Grid by_row{dim3(rows), kMaxThreads};
   const int64_t shares =
-      std::min(ceil_div(int64_t{16} * processors, rows), ceil_div(args.logits.cols, 4 * kDrawThreads));
+      std::min(ceil_div(int64_t{8} * processors, rows), ceil_div(args.logits.cols, 4 * kDrawThreads));
   if (args.any_filter) run("launching the sampler's filters", filter_kernel, by_row, stream, args);
   run("launching the sampler", draw_kernel, {dim3(rows, shares), kDrawThreads}, stream, args);
   if (args.any_logprobs) run("launching logprobs", logprobs_kernel, by_row, stream, args);

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <optional>
-
 #include "cuda/sm90/dense_gemm.h"
-#include "cuda/sm90/thin_gemm.h"
 
 namespace quire::cuda {
 
@@ -18,17 +15,17 @@ class DensePlanner {
   explicit DensePlanner(int processors) : processors_(processors), fours_(sm90::resident_clusters(4)) {}
 
   Timed plan(const sm90::DenseGemm& gemm) const;
-  // If the product has few enough tokens.
-  std::optional<sm90::ThinPlan> plan_thin(const sm90::DenseGemm& gemm) const;
 
  private:
-  Timed estimate(const sm90::DenseGemm& gemm, sm90::DensePlan plan) const;
+  // Fills in a plan that has its tile and its cluster's shape.
+  sm90::DensePlan complete(const sm90::DenseGemm& gemm, sm90::DensePlan plan) const;
+  static double estimate(const sm90::DenseGemm& gemm, const sm90::DensePlan& plan);
+  sm90::DensePlan plan_few(const sm90::DenseGemm& gemm) const;
 
   int processors_;
   int fours_;  // clusters of four that run at once: they cannot use every multiprocessor
 };
 
-extern void (*g_hook)(sm90::DenseGemm&, sm90::DensePlan&);  // EXPERIMENT
-extern bool (*g_thin)(const sm90::DenseGemm&, sm90::ThinPlan&);  // EXPERIMENT
+extern void (*g_hook)(const sm90::DenseGemm&, sm90::DensePlan&);  // EXPERIMENT
 extern int g_knobs[8];  // EXPERIMENT
 }  // namespace quire::cuda

@@ -11,6 +11,8 @@
 namespace quire::cuda {
 namespace {
 
+constexpr int kMostOwnTokens = 256;  // up to here an early start gains more than any of cuBLASLt's tiles
+
 sm90::DenseGemm describe(const Activation& in, const PackedWeight& weight, const Tensor& out) {
   const LayerDesc& layer = weight.choice.layer;
   return {.tokens = static_cast<int>(out.rows),
@@ -71,7 +73,7 @@ void Gemm::run(const LinearArgs& args) {
 }
 
 bool Gemm::try_fused(const GatedLinearArgs& args) {
-  if (!planner_ || kernel_of(args.weight->choice) != GemmKernel::dense || g_knobs[0]) return false;
+  if (!planner_ || kernel_of(args.weight->choice) != GemmKernel::dense) return false;
   const Activation& out = args.out;
   if (out.values.rows == 0) return true;
   // A scale that depends on the values is known only once other blocks have made theirs.
@@ -79,23 +81,16 @@ bool Gemm::try_fused(const GatedLinearArgs& args) {
   sm90::DenseGemm gemm = describe(args.in, *args.weight, direct ? out.values : out.wide);
   gemm.gated = true;
   gemm.gated_factor = out.format.kind == ActFormat::fp8_static ? 1 / out.format.scale : 1;
-  if (!try_thin(gemm)) sm90::launch(gemm, planner_->plan(gemm).plan, stream_);
+  sm90::launch(gemm, planner_->plan(gemm).plan, stream_);
   if (!direct) backend_.quantize({.in = out.wide, .out = out});
   return true;
 }
 
-bool Gemm::try_thin(const sm90::DenseGemm& gemm) {
-  const std::optional<sm90::ThinPlan> plan = batch_invariant_ ? std::nullopt : planner_->plan_thin(gemm);
-  if (plan) sm90::launch(gemm, *plan, stream_);
-  return plan.has_value();
-}
-
 void Gemm::run_dense(const LinearArgs& args) {
-  if (!planner_ || g_knobs[0]) return library_->run(args);
+  if (!planner_) return library_->run(args);
   const sm90::DenseGemm gemm = describe(args.in, *args.weight, args.out);
-  if (try_thin(gemm)) return;
   const auto [plan, microseconds] = planner_->plan(gemm);
-  if (!batch_invariant_ && !g_knobs[3] && gemm.tokens > 64 && LibraryGemm::estimate(args) < microseconds) return library_->run(args);
+  if (!batch_invariant_ && gemm.tokens > kMostOwnTokens && LibraryGemm::estimate(args) < microseconds) return library_->run(args);
   sm90::launch(gemm, plan, stream_);
 }
 

@@ -26,7 +26,6 @@ class Gemm {
   bool try_fused(const GatedLinearArgs& args);
 
  private:
-  bool try_thin(const sm90::DenseGemm& gemm);
   void run_dense(const LinearArgs& args);
   void run_blocks(const LinearArgs& args);
   void run_widening(const LinearArgs& args);

@@ -4,11 +4,10 @@
 
 #include "cuda/sm90/ptx.cuh"
 
-// The warpgroup's product at a width of 8 or any multiple of 16. An instruction names each register of its sums, so
+// The warpgroup's product at every width that is a multiple of 16. An instruction names each register of its sums, so
 // the lists for a width are those of the last and eight more.
 namespace quire::cuda::sm90 {
 
-#define QUIRE_LIST_8 "%2, %3, %4, %5"
 #define QUIRE_LIST_16 "%2, %3, %4, %5, %6, %7, %8, %9"
 #define QUIRE_LIST_32 QUIRE_LIST_16 ", %10, %11, %12, %13, %14, %15, %16, %17"
 #define QUIRE_LIST_48 QUIRE_LIST_32 ", %18, %19, %20, %21, %22, %23, %24, %25"
@@ -25,7 +24,6 @@ namespace quire::cuda::sm90 {
 #define QUIRE_LIST_224 QUIRE_LIST_208 ", %106, %107, %108, %109, %110, %111, %112, %113"
 #define QUIRE_LIST_240 QUIRE_LIST_224 ", %114, %115, %116, %117, %118, %119, %120, %121"
 #define QUIRE_LIST_256 QUIRE_LIST_240 ", %122, %123, %124, %125, %126, %127, %128, %129"
-#define QUIRE_ROW_8 QUIRE_SUMS_4(0)
 #define QUIRE_ROW_16 QUIRE_SUMS_8(0)
 #define QUIRE_ROW_32 QUIRE_ROW_16, QUIRE_SUMS_8(2)
 #define QUIRE_ROW_48 QUIRE_ROW_32, QUIRE_SUMS_8(4)
@@ -47,7 +45,6 @@ namespace quire::cuda::sm90 {
     asm volatile("{ .reg .b64 a, b; mov.b64 a, {%0, 0x40000040}; mov.b64 b, {%1, 0x40000040}; wgmma.mma_async.sync.aligned.m64n" #n kind " {" QUIRE_LIST_##n "}, a, b, 1, 1, 1" tail "; }" : "+r"(a), "+r"(b), QUIRE_ROW_##n); \
   }
 #define QUIRE_AT_ANY_WIDTH(...) \
-  QUIRE_AT_WIDTH(8, __VA_ARGS__) \
   QUIRE_AT_WIDTH(16, __VA_ARGS__) \
   QUIRE_AT_WIDTH(32, __VA_ARGS__) \
   QUIRE_AT_WIDTH(48, __VA_ARGS__) \
@@ -68,7 +65,7 @@ namespace quire::cuda::sm90 {
 // d[64 x 8 kGroups] += a b^T, over 32 bytes of each row of the two operands in shared memory. They lie as `describe` says, and their addresses count units of 16 bytes.
 template <DType kType, int kGroups>
 __device__ void multiply_rows(float (&d)[kGroups][4], uint32_t a, uint32_t b) {
-  static_assert((kGroups == 1 || kGroups % 2 == 0) && kGroups <= 32);
+  static_assert(kGroups % 2 == 0 && kGroups <= 32);
   if constexpr (kType == DType::e4m3) {
     QUIRE_AT_ANY_WIDTH("k32.f32.e4m3.e4m3", "")
   } else if constexpr (kType == DType::bf16) {
@@ -76,13 +73,6 @@ __device__ void multiply_rows(float (&d)[kGroups][4], uint32_t a, uint32_t b) {
   } else {
     QUIRE_AT_ANY_WIDTH("k16.f32.f16.f16", ", 0, 0")
   }
-}
-
-// A tanh takes half as long as an exponential and a reciprocal, and the tensor cores idle meanwhile.
-__device__ inline float silu_of_twice(float half) {
-  float tanh = 0;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
-  return fmaf(half, tanh, half);
 }
 
 }  // namespace quire::cuda::sm90

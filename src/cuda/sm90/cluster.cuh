@@ -7,13 +7,7 @@
 // The instructions by which the blocks of a cluster work together. A block launched in none is a cluster of one.
 namespace quire::cuda::sm90 {
 
-__device__ inline void arrive_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-__device__ inline void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
-__device__ inline void sync_cluster() {
-  arrive_cluster();
-  await_cluster();
-}
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
 // Lets the cluster see the barriers that this thread has set up, after the next `sync_cluster`.
 __device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
@@ -24,14 +18,6 @@ __device__ inline void arrive_at(Barrier barrier, uint32_t rank, bool wanted) {
       "{ .reg .b32 there; .reg .pred p; setp.ne.b32 p, %2, 0; mapa.shared::cluster.u32 there, %0, %1; @p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::
           "r"(barrier.address),
       "r"(rank), "r"(wanted ? 1 : 0)
-      : "memory");
-}
-
-// Stores at the same address in block `rank`, and counts the bytes at that block's barrier.
-__device__ inline void send(uint32_t address, float2 value, Barrier done, uint32_t rank) {
-  asm volatile(
-      "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %4; mapa.shared::cluster.u32 done, %3, %4; st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%1, %2}, [done]; }" ::"r"(address),
-      "f"(value.x), "f"(value.y), "r"(done.address), "r"(rank)
       : "memory");
 }
 

@@ -11,19 +11,21 @@ namespace quire::cuda::sm90 {
 // Weights are fetched before the kernel ahead has ended, but only a window of them is in flight at a time. Memory serves
 // requests in order, so a whole ring's worth would hold up each load of that kernel by several microseconds.
 struct Cursor {
-  static constexpr int kMaxSlots = kWarp;
+  static constexpr int kMaxSlots = 18;
   using Barriers = uint64_t[kMaxSlots][3];
 
   __device__ Barrier empty() const { return {barriers + 24 * slot}; }
   __device__ Barrier full(bool weights) const { return {barriers + 24 * slot + (weights ? 8 : 16)}; }
 
-  // The block's first warp calls it.
-  __device__ void init(int emptiers) const {
-    const Cursor own{barriers, static_cast<int>(threadIdx.x)};
-    own.empty().init(emptiers);
-    own.full(true).init(1);
-    own.full(false).init(1);
-    publish_shared();
+  // A warp sets up one barrier at a time, in about 60 cycles, so all the block's warps share the work.
+  __device__ void init(int slots, int emptiers, int warp, int warps) const {
+    if (!elect_one()) return;
+#pragma unroll 1
+    for (Cursor own{barriers, warp}; own.slot < slots; own.slot += warps) {
+      own.empty().init(emptiers);
+      own.full(true).init(1);
+      own.full(false).init(1);
+    }
     publish_barriers();
   }
 

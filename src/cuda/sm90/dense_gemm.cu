@@ -4,6 +4,7 @@
 // The kernel is launched early, and fills the ring with weights while the kernels before it end. With few tokens that
 // keeps the memory busy between products.
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "cuda/common/device.cuh"
@@ -29,7 +30,10 @@ struct DenseParams {
   DenseGemm gemm;
   DensePlan plan;
   int chunks;       // in a row
+  int steps;        // likewise
+  int cluster_shift;
   int token_units;  // in a chunk: few tokens take only the rows that they need
+  int weights_offset;  // in a step, in units
   int step_units;
   int slots;
   int token_items;  // an item is a cluster's tiles
@@ -51,17 +55,16 @@ struct Shape {
   };
 };
 
-__device__ void stamp(const DenseParams& p, int i) { if (p.plan.stamps) { long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); p.plan.stamps[blockIdx.x * 8 + i] = t; } }  // EXPERIMENT
-// A block's place in its cluster.
+// A block's place in its cluster. Nothing is fetched until this and the first Corner are known, so they avoid division.
 struct Member {
-  __device__ explicit Member(const DensePlan& plan) {
-    const int size = plan.cluster_tokens * plan.cluster_outputs;
-    const int rank = blockIdx.x % size;
-    cluster = blockIdx.x / size;
-    down = rank % plan.cluster_tokens;
-    across = rank / plan.cluster_tokens;
-    same_weights = ((1 << plan.cluster_tokens) - 1) << (rank - down);
-    same_tokens = ((1 << size) - 1) / ((1 << plan.cluster_tokens) - 1) << down;
+  __device__ explicit Member(const DenseParams& params) {
+    const int tokens = params.plan.cluster_tokens;
+    const int rank = blockIdx.x & ((1 << params.cluster_shift) - 1);
+    cluster = blockIdx.x >> params.cluster_shift;
+    down = rank & (tokens - 1);
+    across = rank >> (tokens - 1);
+    same_weights = ((1 << tokens) - 1) << (rank - down);
+    same_tokens = (tokens == 1 ? 0xff : 0x55 << down) & ((1 << (1 << params.cluster_shift)) - 1);
   }
 
   int cluster;
@@ -72,16 +75,22 @@ struct Member {
 // Items are numbered down a band of tokens, then across the outputs, so that those in flight share operands in L2.
 template <class S>
 struct Corner {
-  static constexpr int kBandTiles = 16;
+  static constexpr uint32_t kBandTiles = 16;
 
-  __device__ Corner(const DenseParams& params, const Member& member, int item) {
+  __device__ Corner(const DenseParams& params, const Member& member, uint32_t item) {
     const DensePlan& plan = params.plan;
-    const int band_items = kBandTiles / plan.cluster_tokens;
-    const int band = item / (band_items * params.output_items);
-    const int within = item % (band_items * params.output_items);
-    const int height = min(band_items, params.token_items - band * band_items);
-    token = ((band * band_items + within % height) * plan.cluster_tokens + member.down) * S::kTokens;
-    output = (within / height * plan.cluster_outputs + member.across) * (params.gemm.gated ? S::kWidth / 2 : S::kWidth);
+    uint32_t down = 0;
+    uint32_t across = item;
+    if (params.token_items > 1) {
+      const uint32_t band_items = kBandTiles >> (plan.cluster_tokens - 1);
+      const uint32_t top = item / (band_items * params.output_items) * band_items;
+      const uint32_t within = item - top * params.output_items;
+      const uint32_t height = min(band_items, params.token_items - top);
+      across = within / height;
+      down = top + within - across * height;
+    }
+    token = (down * plan.cluster_tokens + member.down) * S::kTokens;
+    output = (across * plan.cluster_outputs + member.across) * (params.gemm.gated ? S::kWidth / 2 : S::kWidth);
   }
 
   int token, output;
@@ -91,18 +100,17 @@ struct Corner {
 template <class S>
 __device__ void fetch(const DenseParams& params, uint32_t ring, Cursor cursor, bool weights) {
   const DensePlan& plan = params.plan;
-  const Member member(plan);
-  const int steps = ceil_div(params.chunks, plan.depth);
+  const Member member(params);
+  const int steps = params.steps;
   const int step_bytes = params.step_units * kUnitBytes;
   const CUtensorMap& map = weights ? params.weights : params.in;
-  const uint32_t first_slot = ring + (weights ? plan.depth * params.token_units * kUnitBytes : 0);
+  const uint32_t first_slot = ring + (weights ? params.weights_offset * kUnitBytes : 0);
   const int own_bytes = plan.depth * (weights ? S::kWidth * kChunkBytes : params.token_units * kUnitBytes);
   const int turns = weights ? plan.cluster_tokens : plan.cluster_outputs;
   const int turn = weights ? member.down : member.across;
   const uint32_t blocks = turns == 1 ? 0 : weights ? member.same_weights : member.same_tokens;
   const uint64_t policy = cache_policy(weights && params.token_items == 1);
   if (!weights) await_previous();
-  if (!weights) stamp(params, 2);  // EXPERIMENT
 
   int passed = 0;
   Cursor landed = cursor;
@@ -111,7 +119,7 @@ __device__ void fetch(const DenseParams& params, uint32_t ring, Cursor cursor, b
     const int signal = weights && item + plan.clusters >= params.items ? max(0, steps - 1 - plan.lead) : -1;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, cursor.advance(params.slots)) {
-      if (weights && passed >= plan.window) landed.pass_weights(params.slots);
+      if (weights && passed >= plan.window && passed < params.slots) landed.pass_weights(params.slots);
       cursor.claim(weights, own_bytes);
       if ((passed++ & (turns - 1)) == turn) {
         share_box(first_slot + cursor.slot * step_bytes, map, plan.depth == 1 ? step * kChunkBytes : 0,
@@ -120,14 +128,13 @@ __device__ void fetch(const DenseParams& params, uint32_t ring, Cursor cursor, b
       if (step == signal) let_next_start();
     }
   }
-  if (weights) stamp(params, 3);  // EXPERIMENT
 }
 
 template <class S>
 class Consumer {
  public:
   __device__ Consumer(const DenseParams& params, uint32_t ring, Cursor cursor, int warp)
-      : params_(params), member_(params.plan), start_((ring & 0x3ffff) / kUnitBytes), cursor_(cursor), warp_(warp), group_(S::kTokens > kGroupTokens ? warp / 4 : 0) {}
+      : params_(params), member_(params), start_((ring & 0x3ffff) / kUnitBytes), cursor_(cursor), refills_(ceil_div(params.items - member_.cluster, params.plan.clusters) * params.steps - params.slots), warp_(warp), group_(S::kTokens > kGroupTokens ? warp / 4 : 0) {}
 
   __device__ void run(S::Shared& shared) {
     const DenseGemm& gemm = params_.gemm;
@@ -142,7 +149,6 @@ class Consumer {
       } else {
         add_chunks<DType::f16>(sums, 0, params_.chunks);
       }
-      stamp(params_, 4);  // EXPERIMENT
       output.write(sums, shared.outputs[group_], [&] { group_ == 0 ? sync_threads(1, kGroupThreads) : sync_threads(2, kGroupThreads); });
     }
   }
@@ -190,7 +196,7 @@ class Consumer {
       const uint32_t step = start_ + cursor_.slot * params_.step_units;
       // Rows past the tokens read whatever follows them, and their sums are not used.
       uint32_t tokens = step + group_ * (kGroupTokens * kChunkUnits);
-      uint32_t weights = step + depth * params_.token_units;
+      uint32_t weights = step + params_.weights_offset;
       int left = min(depth, end - first);
       cursor_.await_full();
 #pragma unroll 1
@@ -211,16 +217,18 @@ class Consumer {
     release(in_use);
   }
 
-  // To every block that may fetch into this one.
-  __device__ void release(Barrier empty) const {
+  // To every block that may fetch into this one, unless nothing more will be: that block may have ended.
+  __device__ void release(Barrier empty) {
     const uint32_t lane = threadIdx.x % kWarp;
-    arrive_at(empty, lane, ((member_.same_tokens | member_.same_weights) >> lane & 1) != 0);
+    arrive_at(empty, lane, ((member_.same_tokens | member_.same_weights) >> lane & 1) != 0 && refills_ > 0);
+    --refills_;
   }
 
   const DenseParams& params_;
   Member member_;
   uint32_t start_;  // of the ring, in units
   Cursor cursor_;
+  int refills_;  // steps still to come after the ring's first fill
   int warp_;
   int group_;
 };
@@ -232,15 +240,14 @@ __global__ void __launch_bounds__(S::kThreads, 1) dense_gemm_kernel(const __grid
   const Cursor cursor{shared_address(shared.barriers)};
   const int mates = params.plan.cluster_tokens + params.plan.cluster_outputs - 1;
   if (threadIdx.x == S::kConsumers) {
-    stamp(params, 0);  // EXPERIMENT
     prefetch_map(params.weights);
     prefetch_map(params.in);
   }
-  if (threadIdx.x < kWarp) cursor.init(mates * S::kConsumers / kWarp);
+  const int warp = warp_number();
+  cursor.init(params.slots, mates * S::kConsumers / kWarp, warp, S::kThreads / kWarp);
   __syncthreads();
   if (mates > 1) sync_cluster();
 
-  const int warp = warp_number();
   if (warp >= S::kConsumers / kWarp) {
     if constexpr (S::kTradesRegisters) give_registers<40>();
     const int producer = warp - S::kConsumers / kWarp;
@@ -248,35 +255,38 @@ __global__ void __launch_bounds__(S::kThreads, 1) dense_gemm_kernel(const __grid
   } else {
     if constexpr (S::kTradesRegisters) take_registers<232>();
     Consumer<S>(params, shared_address(bytes), cursor, warp).run(shared);
-    if (warp == 0) stamp(params, 5);  // EXPERIMENT
-    if (mates > 1) sync_cluster();  // the others may still arrive at this block's barriers
+    if (mates > 1) sync_cluster();  // this block's copies to the others must land first
   }
 }
 
 template <class S>
 void launch_tiles(const DenseGemm& gemm, const DensePlan& plan, cudaStream_t stream) {
+  const int cluster = plan.cluster_tokens * plan.cluster_outputs;
   const int row_bytes = gemm.inputs * size_of(gemm.type);
-  const int box_tokens = std::min<int>(S::kTokens, round_up(gemm.tokens, 8));
+  const int box_tokens = std::min<int>(S::kTokens, gemm.tokens);
+  const int weights_offset = round_up(plan.depth * box_tokens, 8) * kChunkUnits;
   DenseParams params{
       .in = map_chunks(gemm.in, gemm.tokens, row_bytes, 1, box_tokens, plan.depth),
       .weights = map_chunks(gemm.weights, gemm.outputs, row_bytes, gemm.gated ? 2 : 1, S::kWidth, plan.depth),
       .gemm = gemm,
       .plan = plan,
       .chunks = ceil_div(row_bytes, kChunkBytes),
+      .steps = ceil_div(row_bytes, kChunkBytes * plan.depth),
+      .cluster_shift = std::countr_zero(static_cast<unsigned>(cluster)),
       .token_units = box_tokens * kChunkUnits,
-      .step_units = plan.depth * (box_tokens + S::kWidth) * kChunkUnits,
+      .weights_offset = weights_offset,
+      .step_units = weights_offset + plan.depth * S::kWidth * kChunkUnits,
       .token_items = ceil_div(gemm.tokens, S::kTokens * plan.cluster_tokens),
       .output_items = ceil_div(gemm.outputs, S::kWidth * plan.cluster_outputs)};
   params.items = params.token_items * params.output_items;
   params.slots = std::min(plan.ring_bytes / kUnitBytes / params.step_units, Cursor::kMaxSlots);
   params.plan.window = std::min(plan.window, params.slots);
-  params.slots = std::min(params.slots, ceil_div(params.chunks, plan.depth) * ceil_div(params.items, plan.clusters));
+  params.slots = std::min(params.slots, params.steps * ceil_div(params.items, plan.clusters));
   // The last chunk of tokens must have a whole tile's rows of memory after its start.
   const int overhang = (S::kTokens - box_tokens - plan.depth * S::kWidth) * kChunkBytes;
   const size_t bytes = params.slots * params.step_units * kUnitBytes + std::max<int>(sizeof(typename S::Shared), overhang);
 
   allow_shared_bytes<dense_gemm_kernel<S>, kMaxSharedBytes>();
-  const int cluster = plan.cluster_tokens * plan.cluster_outputs;
   const Grid grid{dim3(plan.clusters * cluster), S::kThreads, bytes, true, cluster};
   run("launching a product", dense_gemm_kernel<S>, grid, stream, params);
 }

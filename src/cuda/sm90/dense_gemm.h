@@ -46,12 +46,11 @@ struct DensePlan {
   int depth = 1;  // chunks in a step, a power of two; 1 unless rows are whole chunks
   int ring_bytes = 0;
   // A cluster's blocks take neighbouring tiles, and fetch once what they have in common.
-  int cluster_tokens = 1;
-  int cluster_outputs = 1;
+  int cluster_tokens = 1;   // or 2
+  int cluster_outputs = 1;  // a power of two
   int clusters = 0;
   int window = 32;  // steps of weights in flight
   int lead = 0;  // the next kernel may start this many steps before the last is fetched
-  long long* stamps = nullptr;  // EXPERIMENT
 };
 
 // How many clusters of this many blocks the GPU runs at once.
