@@ -61,9 +61,9 @@ void time_shape(Bench& bench, const Format& format, const BatchShape& shape, dou
       "{:9} {:3} x {:5} of {:5}{:7}: plan {:4.1f}, rope_store {:5.1f}, attend {:7.1f}, {:4.0f} TFLOP/s, {:.2f} TB/s "
       "({:.1f}%)",
       format.name, seqs, query, length,
-      ragged             ? " ragged"
+      ragged       ? " ragged"
       : shared > 0 ? " shared"
-                         : "",
+                   : "",
       plan, rope, attend, operations / attend / 1e6, rate, 100 * rate / bandwidth);
 }
 

@@ -31,7 +31,8 @@ void launch_kernel(const char* doing, const void* kernel, const Grid& grid, cuda
     return attributes[config.numAttrs++].val;
   };
   if (grid.early) add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
-  if (grid.cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  if (grid.cluster > 1)
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   check(cudaLaunchKernelExC(&config, kernel, arguments), doing);
 }
 

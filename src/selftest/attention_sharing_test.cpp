@@ -119,7 +119,8 @@ TEST_P(UntypedOps, AttendA4ManyRequestsWithOnePrefix) {
   const int prefix = gpu() ? 1024 : 64;
   std::vector<History> rows = {{.own = prefix}};
   for (int row = 1; row < (gpu() ? 131 : 9); ++row) rows.push_back({0, prefix, random_.below(gpu() ? 300 : 20)});
-  run_all(backend(), "one prefix", {layer(dtype(), true, 16, 4, 64, 64)}, rows);
+  for (const int head_size : {64, 128})
+    run_all(backend(), "one prefix", {layer(dtype(), true, 16, 4, head_size, 64)}, rows);
 }
 
 }  // namespace

@@ -182,7 +182,8 @@ TEST_P(Ops, LinearS6GivesATokenTheSameBitsInAnyBatch) {
       // That anchors them all.
       Device device(chosen);
       const Matrix product = layer.example(device, last_rows(all, 9)).second;
-      expect_close(layer.name, last_rows(whole, 9), shape.gated ? silu_mul(product) : product, (shape.gated ? 2 : 1) * layer.allowed);
+      expect_close(layer.name, last_rows(whole, 9), shape.gated ? silu_mul(product) : product,
+                   (shape.gated ? 2 : 1) * layer.allowed);
     }
   }
 }

@@ -27,6 +27,14 @@ TEST_P(Ops, RopeStoreRotatesAndNormalizes) {
   }
 }
 
+// A GPU's block then takes several tokens, and the last block fewer.
+TEST_P(Ops, RopeStoreManyTokens) {
+  for (const int tokens : {gpu() ? 301 : 9, gpu() ? 1022 : 30}) {
+    const AttentionDesc desc = layer(dtype(), true, 2, 1, tokens % 2 == 0 ? 80 : 128, 16);
+    run(backend(), "many", {.layer = desc, .rotate = true, .key_offsets = true, .mix = true}, {{0, tokens}, {40, 1}});
+  }
+}
+
 // Fast sines are far off at these angles.
 TEST_P(Ops, RopeStoreAtLatePositions) {
   PagedModel model(backend(), {.layer = layer(dtype(), true, 3, 1, 64, 128), .rotate = true}, {131072});

@@ -80,9 +80,9 @@ class Fusions : public OnDevice {
         ModelOptions unfused = fused;
         unfused.*fusion.on = false;
 
-        // A token's scale needs all of its heads, so a GPU's attention leaves that to a second kernel in any case.
+        // A token's scale needs its whole row, so a GPU's attention and gated product leave it to a second kernel.
         const bool second_pass =
-            fusion.on == &ModelOptions::fuse_attn_quant && input == ActFormat::fp8_token && tier != KernelTier::cpu;
+            fusion.on != &ModelOptions::fuse_norm_quant && input == ActFormat::fp8_token && tier != KernelTier::cpu;
         const int sites = input == ActFormat::wide || second_pass ? 0 : fusion.sites_in_a_layer;
         for (const int tokens : {1, 16}) {
           const int before = launches(checkpoint, fused, tokens);

@@ -124,7 +124,6 @@ void Attention::attend(const AttendArgs& args) {
       .cap_scale = args.soft_cap != 0 ? scale / args.soft_cap : 0,
       .score_scale = (args.soft_cap != 0 ? args.soft_cap : scale) * std::numbers::log2e_v<float>,
       .out_scale = scales.v_scale / (format.kind == ActFormat::fp8_static ? format.scale : 1),
-      .knobs = {g_knobs[0], g_knobs[1], g_knobs[2], g_knobs[3]},  // EXPERIMENT
   };
   if (!sm90_) {
     sm80::launch_prefill(layer, params, stream_);

@@ -9,7 +9,8 @@
 // results are merged, and then those of the sequence's splits, shared or not.
 //
 // A tier's Feed brings the runs: it has a Variant `V`, the `kStages` of a warp's ring, each of `kRuns`, `fetch` and
-// `await` for a stage, and `end_item`.
+// `await` for a stage, and `end_item`. Its `stream_tile` may do the work of `stream_keys` for a team of all the warps,
+// and says whether it has.
 namespace quire::cuda::decode {
 
 inline constexpr int kWarps = kDecodeRows / 16;
@@ -118,14 +119,36 @@ struct Piece {
   float weight = 0;
 };
 
-// Has L2 fetch the first keys and values of a worker's item.
-__device__ inline void prefetch_keys(const Task& task, int budget = kPrefetchBytes) {
+// Has L2 fetch the first keys and values of a worker's first item.
+__device__ inline void prefetch_keys(const Task& task) {
   const AttendParams& params = task.params;
   const int run_bytes = kRunKeys * params.pages.token_bytes;
   const int first = task.item.first_key + threadIdx.x / 2 * kRunKeys;
   const int64_t before = int64_t{threadIdx.x} * run_bytes * params.plan.counts->workers * params.plan.kv_heads;
-  if (before >= budget || first >= task.item.end_key) return;
+  if (before >= kPrefetchBytes || first >= task.item.end_key) return;
   prefetch(task.key(first) + (threadIdx.x % 2 == 0 ? 0 : params.pages.values_offset), run_bytes);
+}
+
+// Writes a Partial for each of this warp's rows into its ring. `pair(half, i)` gives a lane's i-th two channels.
+template <class Feed, class Pair>
+__device__ void leave_partials(const Task& task, int first_row, const Softmax<1, Feed::V::kMath>& softmax, Pair pair) {
+  using L = Layout<Feed>;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float weight = softmax.weight(half);
+    const int row = 8 * half + threadIdx.x % kWarp / 4;
+    if (first_row + row >= task.item.rows) continue;
+    auto& partial = reinterpret_cast<typename L::Row*>(L::ring(warp_number()))[row];
+    if (threadIdx.x % 4 == 0) {
+      partial.top = softmax.top(half);
+      partial.weight = weight;
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * Feed::V::kSteps; ++i) {
+      const Channels<2> two = pair(half, i);
+      *reinterpret_cast<float2*>(&partial.values[two.first]) = {two.values[0], two.values[1]};
+    }
+  }
 }
 
 // Runs this warp's rows against its team's share of the keys, and leaves a Partial for each row in its ring. A team has
@@ -150,7 +173,6 @@ __device__ void stream_keys(const MixedTask& task, Feed& feed, int team_warps) {
 
   uint4 queries[V::kSteps];
   sm80::load_queries<V>(task, first_row, queries);
-  if (const int next = task.item.next; next != 0 && task.params.knobs[1] > 0) prefetch_keys({task.params, task.kv_head, task.params.plan.decode[next]}, task.params.knobs[1] << 20);  // EXPERIMENT
   sm80::Sums<V, 1> sums(task, first_row);
   int stage = 0;
   for (int first = task.item.first_key; first < end; first += kStride) {
@@ -165,23 +187,7 @@ __device__ void stream_keys(const MixedTask& task, Feed& feed, int team_warps) {
     fetch(first + Feed::kStages * kStride, stage);
     stage = stage + 1 == Feed::kStages ? 0 : stage + 1;
   }
-
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float weight = sums.softmax.weight(half);
-    const int row = 8 * half + threadIdx.x % kWarp / 4;
-    if (first_row + row >= task.item.rows) continue;
-    auto& partial = reinterpret_cast<typename L::Row*>(L::ring(warp))[row];
-    if (threadIdx.x % 4 == 0) {
-      partial.top = sums.softmax.top(half);
-      partial.weight = weight;
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * V::kSteps; ++i) {
-      const Channels<2> pair = sums.pair(half, i);
-      *reinterpret_cast<float2*>(&partial.values[pair.first]) = {pair.values[0], pair.values[1]};
-    }
-  }
+  leave_partials<Feed>(task, first_row, sums.softmax, [&](int half, int i) { return sums.pair(half, i); });
 }
 
 // Counts this item in with each sequence that it has rows of, as `last_to_arrive` does, and returns whether it was the
@@ -211,7 +217,7 @@ __device__ void run_item(const MixedTask& task, Feed& feed) {
   const Plan& plan = task.params.plan;
   const Item& item = task.item;
   const int team_warps = item.rows <= 16 ? 1 : item.rows <= 32 ? 2 : 4;
-  stream_keys(task, feed, team_warps);
+  if (team_warps < kWarps || !feed.stream_tile(task)) stream_keys(task, feed, team_warps);
   __syncthreads();
 
   // Whole warps go round together, so half of one may be a row past the last, and repeat that one's reads.
@@ -258,7 +264,7 @@ __device__ void work(const AttendParams& params, Feed feed) {
     return;
   }
   // Of the kernels before, only the queries and the newest keys are needed, and a prefetch cannot make those stale.
-  prefetch_keys(task, params.knobs[0] << 20);  // EXPERIMENT
+  prefetch_keys(task);
   await_previous();
   let_next_start();
   while (true) {

@@ -139,9 +139,7 @@ struct AttendParams {
   float cap_scale;    // if not 0, a product of stored query and key first becomes the tanh of this times it
   float score_scale;  // from that to a base-2 exponent
   float out_scale;    // from stored value to stored output
-  int knobs[4];  // EXPERIMENT
 };
-extern int g_knobs[8];  // EXPERIMENT
 
 void launch_plan(const Plan& plan, const Batch& batch, const RowTables& tables, const Pages& pages,
                  cudaStream_t stream);

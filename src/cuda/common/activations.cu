@@ -16,9 +16,9 @@ __device__ float largest_of(const Vec& v, float largest) {
   return largest;
 }
 
-// A thread's Vecs of a row: `for_each(handle)` calls handle(i, v) with the i-th. Whole warps go round together, and lanes
-// past the row's end get zeros. This one is for a row that is shared among gridDim.y blocks, and calls `produce(i)` anew
-// in each pass, which is cheaper than storing what it gave.
+// A thread's Vecs of a row: `for_each(handle)` calls handle(i, v) with the i-th. Whole warps go round together, and
+// lanes past the row's end get zeros. This one is for a row that is shared among gridDim.y blocks, and calls
+// `produce(i)` anew in each pass, which is cheaper than storing what it gave.
 template <class Produce>
 __device__ auto produced(int vecs, Produce produce) {
   return [=](auto handle) {
@@ -64,9 +64,9 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(QuantizeArgs args
   const int vecs = static_cast<int>(in.cols / kVec);
   const int64_t row = int64_t{blockIdx.x} * vecs;
   write_row(args.out, produced(vecs, [&](int i) {
-    return in.dtype == DType::f32 ? load(static_cast<const float*>(in.data), row + i)
-                                  : load(in.data, row + i, in.dtype);
-  }));
+              return in.dtype == DType::f32 ? load(static_cast<const float*>(in.data), row + i)
+                                            : load(in.data, row + i, in.dtype);
+            }));
 }
 
 // A thread holds several Vecs, so that enough loads are in flight to fill the memory's bus.
@@ -117,11 +117,11 @@ __global__ void __launch_bounds__(kMaxThreads) silu_mul_kernel(SiluMulArgs args)
   const int vecs = static_cast<int>(args.out.values.cols / kVec);
   const int64_t row = int64_t{2} * vecs * blockIdx.x;
   write_row(args.out, produced(vecs, [&](int i) {
-    const Vec gate = load(args.in.data, row + i, args.in.dtype);
-    Vec v = load(args.in.data, row + vecs + i, args.in.dtype);
-    for (int c = 0; c < kVec; ++c) v[c] *= __fdividef(gate[c], 1 + __expf(-gate[c]));
-    return v;
-  }));
+              const Vec gate = load(args.in.data, row + i, args.in.dtype);
+              Vec v = load(args.in.data, row + vecs + i, args.in.dtype);
+              for (int c = 0; c < kVec; ++c) v[c] *= __fdividef(gate[c], 1 + __expf(-gate[c]));
+              return v;
+            }));
 }
 
 // For a kernel whose only reduction over a row, if any, is `write_row`'s.

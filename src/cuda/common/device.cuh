@@ -49,8 +49,8 @@ __device__ inline Vec load(const void* base, int64_t index, DType type) {
 // In 16 bits as they are, or in E4M3 after multiplying by `fp8_factor`.
 __device__ inline void store(void* base, int64_t index, DType type, const Vec& v, float fp8_factor = 1) {
   if (type == DType::e4m3) {
-    const auto two = [&](int i) { return pack_e4m3(v[i] * fp8_factor, v[i + 1] * fp8_factor); };
-    static_cast<uint2*>(base)[index] = {two(0) | two(2) << 16, two(4) | two(6) << 16};
+    const auto at = [&](int i) { return v[i] * fp8_factor; };
+    static_cast<uint2*>(base)[index] = {pack_e4m3(at(0), at(1), at(2), at(3)), pack_e4m3(at(4), at(5), at(6), at(7))};
   } else {
     static_cast<uint4*>(base)[index] = pack(v, type);
   }

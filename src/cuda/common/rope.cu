@@ -1,4 +1,5 @@
 // QK norm, RoPE, the steps that help FP8, and the cache write, in one pass over the fused projection's output.
+#include <algorithm>
 #include <bit>
 
 #include "cuda/common/device.cuh"
@@ -10,7 +11,7 @@ namespace {
 
 constexpr int kMaxPairs = 128;
 constexpr int kMostThreads = 512;
-constexpr int kEarlyBlocks = 128;
+constexpr int kMostTokens = 4;  // of a block
 
 // A thread's part of a head: kVec channels from the first half, and their partners from the second.
 struct Halves {
@@ -57,32 +58,43 @@ __device__ void store_any(void* base, int index, DType type, const Vec& v, float
   static_cast<uint2*>(base)[index] = {two(0) | two(2) << 16, two(4) | two(6) << 16};
 }
 
-// A block for each token. A head has `lanes` lanes, a power of two, of which head_size / 16 have work.
-__global__ void __launch_bounds__(kMostThreads) rope_store_kernel(RopeStoreArgs args, Pages pages, int lane_shift) {
-  __shared__ __align__(16) float cosines[kMaxPairs];
-  __shared__ __align__(16) float sines[kMaxPairs];
+// A block takes `block_tokens` tokens in turn. A head has `lanes` lanes, a power of two, of which head_size / 16 have
+// work.
+__global__ void __launch_bounds__(kMostThreads, 2)
+    rope_store_kernel(RopeStoreArgs args, Pages pages, int lane_shift, int block_tokens) {
+  __shared__ __align__(16) float cosines[kMostTokens][kMaxPairs];
+  __shared__ __align__(16) float sines[kMostTokens][kMaxPairs];
+  __shared__ int64_t slots[kMostTokens];
   let_next_start();
   const AttentionDesc& layer = args.layer;
-  const int64_t token = blockIdx.x;
+  const int64_t first_token = int64_t{blockIdx.x} * block_tokens;
+  const int tokens = min(block_tokens, static_cast<int>(args.qkv.rows - first_token));
   const int lanes = 1 << lane_shift;
   const int pieces = layer.head_size / (2 * kVec);
   const int all_heads = layer.heads + 2 * layer.kv_heads;
-  // Spare threads repeat the last piece or head, since the shuffles and the barrier need them.
+  // Spare threads repeat the last piece or head, since the shuffles need them.
   const bool spare_lane = (threadIdx.x & (lanes - 1)) >= pieces;
   const int piece = spare_lane ? pieces - 1 : threadIdx.x & (lanes - 1);
-  const int64_t slot = args.batch.slots[token];
-  const auto position = static_cast<float>(args.batch.positions[token]);
-  const auto make_angles = [&] {
-    for (int i = threadIdx.x; i < layer.head_size / 2; i += blockDim.x) {
-      sincosf(position * args.frequencies[i], &sines[i], &cosines[i]);
-    }
-    __syncthreads();
-  };
-  // The first blocks make them while the kernel before ends, and the others while their loads are under way.
-  const bool waits = blockIdx.x < kEarlyBlocks;
-  if (waits) make_angles();
 
-  for (int first_head = 0; first_head < all_heads; first_head += blockDim.x >> lane_shift) {
+  // The angles are made while the kernel before ends or, if that is past, while the rows are on their way to L2.
+  if (block_tokens > 1 && threadIdx.x == 0) {
+    const int row_pieces = all_heads * 2 * pieces;
+    prefetch(static_cast<const uint4*>(args.qkv.data) + first_token * row_pieces, tokens * row_pieces * 16);
+  }
+  const int pair_shift = lane_shift + 3;
+  for (int i = threadIdx.x; i < tokens << pair_shift; i += blockDim.x) {
+    const int turn = i >> pair_shift;
+    const int pair = i - (turn << pair_shift);
+    if (pair >= layer.head_size / 2) continue;
+    if (pair == 0) slots[turn] = args.batch.slots[first_token + turn];
+    const auto position = static_cast<float>(args.batch.positions[first_token + turn]);
+    sincosf(position * args.frequencies[pair], &sines[turn][pair], &cosines[turn][pair]);
+  }
+  __syncthreads();
+
+  for (int first_head = 0, turn = 0; first_head < all_heads;) {
+    const int64_t token = first_token + turn;
+    const int64_t slot = slots[turn];
     const int wanted = first_head + (threadIdx.x >> lane_shift);
     const int head = min(wanted, all_heads - 1);
     const bool is_query = head < layer.heads;
@@ -96,7 +108,6 @@ __global__ void __launch_bounds__(kMostThreads) rope_store_kernel(RopeStoreArgs 
     }
     await_previous();
     Halves x{load(args.qkv.data, from, layer.dtype), load(args.qkv.data, from + pieces, layer.dtype)};
-    if (first_head == 0 && !waits) make_angles();
 
     if (args.q_norm) {
       const float squares = lane_reduce(spare_lane ? 0 : sum_of_squares(x.low) + sum_of_squares(x.high), Sum(), lanes);
@@ -112,8 +123,8 @@ __global__ void __launch_bounds__(kMostThreads) rope_store_kernel(RopeStoreArgs 
       }
     }
     if (!is_value) {
-      const Vec cosine = load(cosines, piece);
-      const Vec sine = load(sines, piece);
+      const Vec cosine = load(cosines[turn], piece);
+      const Vec sine = load(sines[turn], piece);
       for (int c = 0; c < kVec; ++c) {
         const float turned = x.low[c] * cosine[c] - x.high[c] * sine[c] - offsets.low[c];
         x.high[c] = x.high[c] * cosine[c] + x.low[c] * sine[c] - offsets.high[c];
@@ -125,6 +136,10 @@ __global__ void __launch_bounds__(kMostThreads) rope_store_kernel(RopeStoreArgs 
       if (!is_value) x = mixed;
     }
 
+    if (++turn == tokens) {
+      turn = 0;
+      first_head += blockDim.x >> lane_shift;
+    }
     if (spare_lane || wanted >= all_heads || (!is_query && slot < 0)) continue;
     const DType type = is_query ? args.q.dtype : layer.cache_dtype;
     const float factor = 1 / (is_query ? args.cache.q_scale : is_value ? args.cache.v_scale : args.cache.k_scale);
@@ -143,8 +158,11 @@ void launch(const RopeStoreArgs& args, bool inputs_done, cudaStream_t stream) {
   const AttentionDesc& layer = args.layer;
   const auto lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(layer.head_size / (2 * kVec))));
   const int64_t work = int64_t{layer.heads + 2 * layer.kv_heads} * lanes;
-  run("launching rope_store", rope_store_kernel, {dim3(args.qkv.rows), threads_for(work, kMostThreads), 0, kStartsEarly && inputs_done}, stream, args,
-      Pages(layer, args.cache.pages), std::countr_zero(static_cast<unsigned>(lanes)));
+  const int64_t block_tokens = std::clamp<int64_t>(ceil_div(args.qkv.rows, 256), 1, kMostTokens);
+  const Grid grid{dim3(ceil_div(args.qkv.rows, block_tokens)), threads_for(work, kMostThreads), 0,
+                  kStartsEarly && inputs_done};
+  run("launching rope_store", rope_store_kernel, grid, stream, args, Pages(layer, args.cache.pages),
+      std::countr_zero(static_cast<unsigned>(lanes)), static_cast<int>(block_tokens));
 }
 
 }  // namespace quire::cuda::QUIRE_TIER

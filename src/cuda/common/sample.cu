@@ -80,7 +80,8 @@ __global__ void __launch_bounds__(kDrawThreads) draw_kernel(SampleArgs args) {
       const float logit = logits[n];
       if (!(logit < INFINITY)) best = kBadRow;
       const float u = uniform_noise(key, token(n));
-      const bool contends = logit > -INFINITY && to_key(logit) >= floor && fmaf(logit, inverse, greedy ? 0 : kSlack - __logf(u)) >= bar;
+      const bool contends =
+          logit > -INFINITY && to_key(logit) >= floor && fmaf(logit, inverse, greedy ? 0 : kSlack - __logf(u)) >= bar;
       if (!__any_sync(kAllLanes, contends)) continue;
       const float score = !contends ? -INFINITY : greedy ? logit : fmaf(logit, inverse, gumbel_of(u));
       if (contends) best = max(best, Count{to_key(score)} << 32 | ~static_cast<uint32_t>(token(n)));

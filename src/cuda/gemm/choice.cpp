@@ -28,7 +28,8 @@ std::string kernel_name(const Choice& choice, KernelTier tier) {
   const GemmKernel kernel = kernel_of(choice);
   if (kernel == GemmKernel::blocks) return fmt::format("sm90 block-scaled {}", DType::e4m3);
   if (kernel == GemmKernel::widening) return fmt::format("sm80 {} widened to {}", DType::e4m3, layer.dtype);
-  return fmt::format("{} {}", tier == KernelTier::sm90 ? "sm90 dense" : "cuBLASLt", layer.weights == WeightFormat::wide ? layer.dtype : DType::e4m3);
+  return fmt::format("{} {}", tier == KernelTier::sm90 ? "sm90 dense" : "cuBLASLt",
+                     layer.weights == WeightFormat::wide ? layer.dtype : DType::e4m3);
 }
 
 }  // namespace

@@ -9,7 +9,6 @@
 
 namespace quire::cuda {
 void (*g_hook)(const sm90::DenseGemm&, sm90::DensePlan&);  // EXPERIMENT
-int g_knobs[8] = {18, 18};  // EXPERIMENT
 namespace {
 
 using sm90::kChunkBytes;
@@ -26,7 +25,7 @@ constexpr double kLaunch = 2.5;           // microseconds
 constexpr int kRingBytes = 216 << 10;
 constexpr int kMostStepBytes = 40 << 10;
 constexpr int kWindowBytes = 48 << 10;
-constexpr int kFewTokens = 16;
+constexpr int kFewTokens = 64;
 
 int row_bytes_of(const sm90::DenseGemm& gemm) { return gemm.inputs * size_of(gemm.type); }
 
@@ -41,11 +40,11 @@ sm90::DensePlan DensePlanner::complete(const sm90::DenseGemm& gemm, sm90::DenseP
     plan.depth *= 2;
   }
   plan.ring_bytes = width > 128 && height > 64 ? 208 << 10 : kRingBytes;
-  if (gemm.tokens <= 64) plan.window = std::max(2, kWindowBytes / (plan.depth * width * kChunkBytes));
   plan.lead = 3;
   const int size = plan.cluster_tokens * plan.cluster_outputs;
   const int most = size == 4 ? fours_ : processors_ / size;
-  const int items = ceil_div(gemm.tokens, height * plan.cluster_tokens) * ceil_div(gemm.outputs, width * plan.cluster_outputs);
+  const int items =
+      ceil_div(gemm.tokens, height * plan.cluster_tokens) * ceil_div(gemm.outputs, width * plan.cluster_outputs);
   plan.clusters = ceil_div(items, ceil_div(items, most));  // a thin last wave could not keep the memory busy
   return plan;
 }
@@ -54,7 +53,8 @@ double DensePlanner::estimate(const sm90::DenseGemm& gemm, const sm90::DensePlan
   const auto [height, width] = sm90::kDenseTiles.at(plan.tile);
   const int rows = std::min<int>(height, round_up(gemm.tokens, 8));
   const int row_bytes = row_bytes_of(gemm);
-  const int items = ceil_div(gemm.tokens, height * plan.cluster_tokens) * ceil_div(gemm.outputs, width * plan.cluster_outputs);
+  const int items =
+      ceil_div(gemm.tokens, height * plan.cluster_tokens) * ceil_div(gemm.outputs, width * plan.cluster_outputs);
   const int waves = ceil_div(items, plan.clusters);
 
   // What bounds a chunk. Bounds that lie close together add up in part.
@@ -62,23 +62,26 @@ double DensePlanner::estimate(const sm90::DenseGemm& gemm, const sm90::DensePlan
   const double fetched_rows = 1.0 * rows / plan.cluster_outputs + 1.0 * width / plan.cluster_tokens;
   const int blocks = plan.clusters * plan.cluster_tokens * plan.cluster_outputs;
   double cubes = 0;
-  for (const double time : {height / 64.0 * std::max(width, kLeastColumns) / kColumnRate,
-                            blocks * fetched_rows * kChunkBytes / kL2Rate,
-                            (rows + width) * kChunkBytes / kProcessorRate,
-                            1.0 * gemm.outputs * row_bytes / kMemoryRate / chunks}) {
+  for (const double time :
+       {height / 64.0 * std::max(width, kLeastColumns) / kColumnRate, blocks * fetched_rows * kChunkBytes / kL2Rate,
+        (rows + width) * kChunkBytes / kProcessorRate, 1.0 * gemm.outputs * row_bytes / kMemoryRate / chunks}) {
     cubes += time * time * time;
   }
   return kLaunch + chunks * std::cbrt(cubes) + 1.0 * waves * height * width / kOutputRate;
 }
 
-// With few tokens, what counts is that the memory never rests between kernels. A matrix that the rings can hold leaves
-// a quarter of the multiprocessors free, so that the kernels on either side of it find room.
+// With few tokens what counts is that the memory never rests between kernels, which the model cannot see. These rules
+// come from a search over whole layers (benchmarks/time_layer.cpp) on an H100.
 sm90::DensePlan DensePlanner::plan_few(const sm90::DenseGemm& gemm) const {
-  const bool held = int64_t{gemm.outputs} * row_bytes_of(gemm) <= int64_t{processors_} * kRingBytes;
-  int tile = 1;
-  while (held && tile < 3 && (4 * ceil_div(gemm.outputs, sm90::kDenseTiles.at(tile).outputs) > 3 * processors_ || (gemm.gated && tile == 2))) ++tile;
-  sm90::DensePlan plan = complete(gemm, {.tile = tile});
-  plan.lead = held ? 3 : 8;
+  const bool held = int64_t{gemm.outputs} * row_bytes_of(gemm) <= int64_t{processors_} * kRingBytes;  // by the rings
+  const bool many_waves = gemm.outputs > 128 * processors_;
+  int width = row_bytes_of(gemm) > 8192 ? 32 : 48;
+  if (gemm.gated) width = 64;
+  if (many_waves) width = gemm.tokens > 32 ? 128 : 32;
+  const auto tile = std::ranges::find(sm90::kDenseTiles, width, &sm90::DenseTile::outputs) - sm90::kDenseTiles.begin();
+  sm90::DensePlan plan = complete(gemm, {.tile = static_cast<int>(tile), .cluster_outputs = gemm.tokens > 8 ? 2 : 1});
+  const bool fills = 4 * plan.clusters * plan.cluster_outputs > 3 * processors_;
+  plan.lead = !held ? 8 : fills ? 1 : 3;
   return plan;
 }
 
@@ -86,16 +89,22 @@ DensePlanner::Timed DensePlanner::plan(const sm90::DenseGemm& gemm) const {
   Timed best{.microseconds = std::numeric_limits<double>::infinity()};
   for (int tile = 0; tile < std::ssize(sm90::kDenseTiles); ++tile) {
     const auto [height, width] = sm90::kDenseTiles.at(tile);
-    if ((gemm.gated && width % 32 != 0) || (height > 64 && gemm.tokens <= 64)) continue;
+    if ((gemm.gated && width % 32 != 0) || (height > 64 && gemm.tokens <= kFewTokens)) continue;
     const int down = ceil_div(gemm.tokens, height);
     for (const auto& [tokens, outputs] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}}) {
       const bool idles_many = down % tokens != 0 && down < 16;
-      if (idles_many || (tokens * outputs == 4 && (fours_ == 0 || gemm.tokens <= 64))) continue;
+      if (idles_many || (tokens * outputs == 4 && (fours_ == 0 || gemm.tokens <= kFewTokens))) continue;
       const sm90::DensePlan plan = complete(gemm, {.tile = tile, .cluster_tokens = tokens, .cluster_outputs = outputs});
       if (const double time = estimate(gemm, plan); time < best.microseconds) best = {plan, time};
     }
   }
-  if (gemm.tokens <= kFewTokens) best.plan = plan_few(gemm);
+  if (gemm.tokens <= kFewTokens) {
+    // The rules may fit an unusual shape badly.
+    const sm90::DensePlan few = plan_few(gemm);
+    if (estimate(gemm, few) < 1.3 * best.microseconds) best.plan = few;
+    const int step_bytes = best.plan.depth * sm90::kDenseTiles.at(best.plan.tile).outputs * kChunkBytes;
+    best.plan.window = std::max(2, kWindowBytes / step_bytes);
+  }
   if (g_hook) g_hook(gemm, best.plan);  // EXPERIMENT
   return best;
 }

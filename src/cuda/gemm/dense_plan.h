@@ -27,5 +27,4 @@ class DensePlanner {
 };
 
 extern void (*g_hook)(const sm90::DenseGemm&, sm90::DensePlan&);  // EXPERIMENT
-extern int g_knobs[8];  // EXPERIMENT
 }  // namespace quire::cuda

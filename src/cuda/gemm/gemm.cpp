@@ -49,7 +49,9 @@ Gemm::~Gemm() = default;
 Choice Gemm::select(const LayerDesc& layer) const {
   Choice choice = choose_gemm(layer, backend_.info().tier);
   if (batch_invariant_ && !planner_ && kernel_of(choice) == GemmKernel::dense) {
-    fail("--batch-invariant needs kernel tier sm90 (H100 or H200): on sm80, 16-bit products run in cuBLASLt, whose sums change with the batch");
+    fail(
+        "--batch-invariant needs kernel tier sm90 (H100 or H200): on sm80, 16-bit products run in cuBLASLt, whose sums "
+        "change with the batch");
   }
   choice.bytes = packed_bytes(choice);
   return choice;
@@ -90,7 +92,8 @@ void Gemm::run_dense(const LinearArgs& args) {
   if (!planner_) return library_->run(args);
   const sm90::DenseGemm gemm = describe(args.in, *args.weight, args.out);
   const auto [plan, microseconds] = planner_->plan(gemm);
-  if (!batch_invariant_ && gemm.tokens > kMostOwnTokens && LibraryGemm::estimate(args) < microseconds) return library_->run(args);
+  if (!batch_invariant_ && gemm.tokens > kMostOwnTokens && LibraryGemm::estimate(args) < microseconds)
+    return library_->run(args);
   sm90::launch(gemm, plan, stream_);
 }
 
@@ -109,7 +112,7 @@ void Gemm::run_blocks(const LinearArgs& args) {
                                .out = args.out.data,
                                .out_type = args.out.dtype,
                                .workspace = block_workspace_.data(),
-.whole_sums = batch_invariant_},
+                               .whole_sums = batch_invariant_},
                processors_, stream_);
 }
 
@@ -126,7 +129,7 @@ void Gemm::run_widening(const LinearArgs& args) {
                                   .bias = weight.bias.data(),
                                   .out = args.out.data,
                                   .workspace = widening_workspace_.data(),
-.whole_sums = batch_invariant_},
+                                  .whole_sums = batch_invariant_},
                processors_, stream_);
 }
 

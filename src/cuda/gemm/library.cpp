@@ -121,9 +121,12 @@ LibraryGemm::~LibraryGemm() = default;
 double LibraryGemm::estimate(const LinearArgs& args) {
   constexpr double kLaunch = 5;
   constexpr int kLeastTokens = 200;  // fewer take as long
-  const double rate = has_scale_vectors(*args.weight) ? 0.62e9 : sums_are_short(args.weight->choice.layer) ? 0.76e9 : 0.69e9;
+  const double rate = has_scale_vectors(*args.weight)             ? 0.62e9
+                      : sums_are_short(args.weight->choice.layer) ? 0.76e9
+                                                                  : 0.69e9;
   const auto tokens = static_cast<double>(std::max<int64_t>(args.out.rows, kLeastTokens));
-  return (has_scale_vectors(*args.weight) ? 3 : 1) * kLaunch + tokens * static_cast<double>(args.weight->values.bytes()) / rate;
+  return (has_scale_vectors(*args.weight) ? 3 : 1) * kLaunch +
+         tokens * static_cast<double>(args.weight->values.bytes()) / rate;
 }
 
 void LibraryGemm::run(const LinearArgs& args) {
@@ -138,7 +141,7 @@ void LibraryGemm::run(const LinearArgs& args) {
                       .out = args.out.dtype,
                       .bias = weight.bias.bytes() > 0,
                       .scale_vectors = has_scale_vectors(weight),
-.fast_sums = layer.weights != WeightFormat::wide && sums_are_short(layer)};
+                      .fast_sums = layer.weights != WeightFormat::wide && sums_are_short(layer)};
     Problem problem(shape);
     if (shape.bias) problem.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, weight.bias.data());
     if (shape.in == DType::e4m3) {

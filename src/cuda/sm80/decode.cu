@@ -17,6 +17,7 @@ struct Feed {
   __device__ static void await(const Task& /*task*/, int /*first*/, uint32_t /*run*/, int /*stage*/) {
     await_copies<kStages - 1>();
   }
+  __device__ static bool stream_tile(const Task& /*task*/) { return false; }
   __device__ static void end_item() {}
 };
 

@@ -25,7 +25,7 @@ struct WideningGemm {
   const void* bias = nullptr;           // [outputs]; or null
   void* out = nullptr;                  // [tokens, outputs]
   void* workspace = nullptr;            // `widening_gemm_workspace` bytes, zeroed once when allocated
-  bool whole_sums = false;  // none is split, so a token's result depends on nothing but that token
+  bool whole_sums = false;              // none is split, so a token's result depends on nothing but that token
 };
 
 struct TileWeights {

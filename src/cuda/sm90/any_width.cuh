@@ -40,17 +40,20 @@ namespace quire::cuda::sm90 {
 #define QUIRE_ROW_224 QUIRE_ROW_208, QUIRE_SUMS_8(26)
 #define QUIRE_ROW_240 QUIRE_ROW_224, QUIRE_SUMS_8(28)
 #define QUIRE_ROW_256 QUIRE_ROW_240, QUIRE_SUMS_8(30)
-#define QUIRE_AT_WIDTH(n, kind, tail) \
-  if constexpr (8 * kGroups == (n)) { \
-    asm volatile("{ .reg .b64 a, b; mov.b64 a, {%0, 0x40000040}; mov.b64 b, {%1, 0x40000040}; wgmma.mma_async.sync.aligned.m64n" #n kind " {" QUIRE_LIST_##n "}, a, b, 1, 1, 1" tail "; }" : "+r"(a), "+r"(b), QUIRE_ROW_##n); \
+#define QUIRE_AT_WIDTH(n, kind, tail)                                                                 \
+  if constexpr (8 * kGroups == (n)) {                                                                 \
+    asm volatile(                                                                                     \
+        "{ .reg .b64 a, b; mov.b64 a, {%0, 0x40000040}; mov.b64 b, {%1, 0x40000040}; "                \
+        "wgmma.mma_async.sync.aligned.m64n" #n kind " {" QUIRE_LIST_##n "}, a, b, 1, 1, 1" tail "; }" \
+        : "+r"(a), "+r"(b), QUIRE_ROW_##n);                                                           \
   }
-#define QUIRE_AT_ANY_WIDTH(...) \
-  QUIRE_AT_WIDTH(16, __VA_ARGS__) \
-  QUIRE_AT_WIDTH(32, __VA_ARGS__) \
-  QUIRE_AT_WIDTH(48, __VA_ARGS__) \
-  QUIRE_AT_WIDTH(64, __VA_ARGS__) \
-  QUIRE_AT_WIDTH(80, __VA_ARGS__) \
-  QUIRE_AT_WIDTH(96, __VA_ARGS__) \
+#define QUIRE_AT_ANY_WIDTH(...)    \
+  QUIRE_AT_WIDTH(16, __VA_ARGS__)  \
+  QUIRE_AT_WIDTH(32, __VA_ARGS__)  \
+  QUIRE_AT_WIDTH(48, __VA_ARGS__)  \
+  QUIRE_AT_WIDTH(64, __VA_ARGS__)  \
+  QUIRE_AT_WIDTH(80, __VA_ARGS__)  \
+  QUIRE_AT_WIDTH(96, __VA_ARGS__)  \
   QUIRE_AT_WIDTH(112, __VA_ARGS__) \
   QUIRE_AT_WIDTH(128, __VA_ARGS__) \
   QUIRE_AT_WIDTH(144, __VA_ARGS__) \
@@ -62,7 +65,8 @@ namespace quire::cuda::sm90 {
   QUIRE_AT_WIDTH(240, __VA_ARGS__) \
   QUIRE_AT_WIDTH(256, __VA_ARGS__)
 
-// d[64 x 8 kGroups] += a b^T, over 32 bytes of each row of the two operands in shared memory. They lie as `describe` says, and their addresses count units of 16 bytes.
+// d[64 x 8 kGroups] += a b^T, over 32 bytes of each row of the two operands in shared memory. They lie as `describe`
+// says, and their addresses count units of 16 bytes.
 template <DType kType, int kGroups>
 __device__ void multiply_rows(float (&d)[kGroups][4], uint32_t a, uint32_t b) {
   static_assert(kGroups % 2 == 0 && kGroups <= 32);

@@ -232,7 +232,8 @@ void launch_tiles(const BlockGemm& gemm, const GemmPlan& plan, int processors, c
       plan.splits > 1 ? std::min(plan.items, processors) : ceil_div(plan.items, ceil_div(plan.items, processors));
   constexpr int kBytes = sizeof(typename T::Shared);
   allow_shared_bytes<block_gemm_kernel<T>, kBytes>();
-  run("launching a block-scaled product", block_gemm_kernel<T>, {dim3(blocks), T::kThreads, kBytes, true}, stream, params);
+  run("launching a block-scaled product", block_gemm_kernel<T>, {dim3(blocks), T::kThreads, kBytes, true}, stream,
+      params);
 }
 
 template <size_t... kShapes>

@@ -26,7 +26,7 @@ struct BlockGemm {
   void* out = nullptr;                  // [tokens, outputs]
   DType out_type = DType::bf16;         // or float16
   void* workspace = nullptr;            // `block_gemm_workspace` bytes, zeroed once when allocated
-  bool whole_sums = false;  // none is split, so a token's result depends on nothing but that token
+  bool whole_sums = false;              // none is split, so a token's result depends on nothing but that token
 };
 
 int64_t block_gemm_workspace(int processors);

@@ -74,7 +74,8 @@ __device__ inline float adjusted(float sum, const BlockGemm& gemm, int output) {
 template <bool kTransposed>
 __device__ void store_square(uint32_t address, uint32_t top_left, uint32_t bottom_left, uint32_t top_right,
                              uint32_t bottom_right) {
-  store_matrices<kTransposed>(address, {top_left, kTransposed ? top_right : bottom_left, kTransposed ? bottom_left : top_right, bottom_right});
+  store_matrices<kTransposed>(
+      address, {top_left, kTransposed ? top_right : bottom_left, kTransposed ? bottom_left : top_right, bottom_right});
 }
 
 // Through the warp's patch of shared memory, so that each lane writes 16 bytes of a token's row. `pair(i, j)` gives

@@ -8,8 +8,8 @@ namespace quire::cuda::sm90 {
 
 // A place in a product's ring, whose number of slots is chosen at launch. Weights and tokens fill a slot apart.
 //
-// Weights are fetched before the kernel ahead has ended, but only a window of them is in flight at a time. Memory serves
-// requests in order, so a whole ring's worth would hold up each load of that kernel by several microseconds.
+// Weights are fetched before the kernel ahead has ended, but only a window of them is in flight at a time. Memory
+// serves requests in order, so a whole ring's worth would hold up each load of that kernel by several microseconds.
 struct Cursor {
   static constexpr int kMaxSlots = 18;
   using Barriers = uint64_t[kMaxSlots][3];

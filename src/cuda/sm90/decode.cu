@@ -1,6 +1,7 @@
 // The decode kernel, with keys and values brought by the copy engine.
 #include "cuda/attention/decode.cuh"
 #include "cuda/sm90/cache_map.cuh"
+#include "cuda/sm90/decode_tile.cuh"
 #include "cuda/sm90/ptx.cuh"
 
 namespace quire::cuda::sm90 {
@@ -25,17 +26,18 @@ class Feed {
     __syncwarp();
   }
 
+  template <int kCount = kRuns>
   __device__ void fetch(const Task& task, int first, uint32_t to, int stage) const {
     if (first >= task.item.end_key) return;
-    const int runs = min(kRuns, ceil_div(task.item.end_key - first, kRunKeys));
-    const int own_row = key_row(task, first + threadIdx.x % kRuns * kRunKeys);
-    int rows[kRuns];
+    const int runs = min(kCount, ceil_div(task.item.end_key - first, kRunKeys));
+    const int own_row = key_row(task, first + threadIdx.x % kCount * kRunKeys);
+    int rows[kCount];
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) rows[run] = __shfl_sync(kAllLanes, own_row, run);
+    for (int run = 0; run < kCount; ++run) rows[run] = __shfl_sync(kAllLanes, own_row, run);
     if (elect_one()) {
       barrier(stage).arrive_expecting(runs * V::kRunBytes);
 #pragma unroll
-      for (int i = 0; i < kRuns * 2 * V::kPanels; ++i) {
+      for (int i = 0; i < kCount * 2 * V::kPanels; ++i) {
         const int run = i / (2 * V::kPanels);
         const int row = rows[run] + (i / V::kPanels % 2 << task.params.pages.block_shift);
         if (run == 0 || run < runs)
@@ -45,20 +47,27 @@ class Feed {
     __syncwarp();
   }
 
+  template <int kCount = kRuns>
   __device__ void await(const Task& task, int first, uint32_t runs, int stage) {
     const int keys = task.item.end_key - first;
     if (keys <= 0) return;
     barrier(stage).wait(parities_ >> stage & 1);
     parities_ ^= 1U << stage;
     // Slots past the sequence's end may hold NaN, which a weight of zero would not remove.
-    if (keys >= kRuns * kRunKeys) return;
+    if (keys >= kCount * kRunKeys) return;
 #pragma unroll 1
-    for (int key = keys + threadIdx.x % kWarp / 8; key < kRuns * kRunKeys; key += kWarp / 8) {
+    for (int key = keys + threadIdx.x % kWarp / 8; key < kCount * kRunKeys; key += kWarp / 8) {
       const uint32_t value = runs + key / kRunKeys * V::kRunBytes + V::kValuesOffset + key % kRunKeys * V::kPitch;
 #pragma unroll
       for (int panel = 0; panel < V::kPanels; ++panel)
         store_shared(value + panel * V::kPanelBytes + threadIdx.x % 8 * 16, {});
     }
+  }
+
+  __device__ bool stream_tile(const decode::MixedTask& task) {
+    constexpr bool kWidens = F::kFp8 && F::kHeadSize == 128;
+    if constexpr (kWidens) WideTile<Feed>::stream(task, *this);
+    return kWidens;
   }
 
   __device__ static void end_item() { publish_shared(); }

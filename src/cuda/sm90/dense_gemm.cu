@@ -29,10 +29,10 @@ struct DenseParams {
   CUtensorMap weights;
   DenseGemm gemm;
   DensePlan plan;
-  int chunks;       // in a row
-  int steps;        // likewise
+  int chunks;  // in a row
+  int steps;   // likewise
   int cluster_shift;
-  int token_units;  // in a chunk: few tokens take only the rows that they need
+  int token_units;     // in a chunk: few tokens take only the rows that they need
   int weights_offset;  // in a step, in units
   int step_units;
   int slots;
@@ -46,7 +46,7 @@ struct Shape {
   static constexpr int kTokens = kDenseTiles[kTile].tokens;
   static constexpr int kWidth = kDenseTiles[kTile].outputs;
   static constexpr int kConsumers = kTokens / kGroupTokens * kGroupThreads;
-  static constexpr bool kTradesRegisters = kTokens > kGroupTokens && kWidth > 128;
+  static constexpr bool kTradesRegisters = kTokens > kGroupTokens&& kWidth > 128;
   static constexpr int kThreads = kConsumers + (kTradesRegisters ? kGroupThreads : 2 * kWarp);
 
   struct Shared {  // after the ring
@@ -123,7 +123,8 @@ __device__ void fetch(const DenseParams& params, uint32_t ring, Cursor cursor, b
       cursor.claim(weights, own_bytes);
       if ((passed++ & (turns - 1)) == turn) {
         share_box(first_slot + cursor.slot * step_bytes, map, plan.depth == 1 ? step * kChunkBytes : 0,
-                  weights ? corner.output : corner.token, plan.depth == 1 ? 0 : step * plan.depth, cursor.full(weights), blocks, policy);
+                  weights ? corner.output : corner.token, plan.depth == 1 ? 0 : step * plan.depth, cursor.full(weights),
+                  blocks, policy);
       }
       if (step == signal) let_next_start();
     }
@@ -134,7 +135,13 @@ template <class S>
 class Consumer {
  public:
   __device__ Consumer(const DenseParams& params, uint32_t ring, Cursor cursor, int warp)
-      : params_(params), member_(params), start_((ring & 0x3ffff) / kUnitBytes), cursor_(cursor), refills_(ceil_div(params.items - member_.cluster, params.plan.clusters) * params.steps - params.slots), warp_(warp), group_(S::kTokens > kGroupTokens ? warp / 4 : 0) {}
+      : params_(params),
+        member_(params),
+        start_((ring & 0x3ffff) / kUnitBytes),
+        cursor_(cursor),
+        refills_(ceil_div(params.items - member_.cluster, params.plan.clusters) * params.steps - params.slots),
+        warp_(warp),
+        group_(S::kTokens > kGroupTokens ? warp / 4 : 0) {}
 
   __device__ void run(S::Shared& shared) {
     const DenseGemm& gemm = params_.gemm;
@@ -149,7 +156,8 @@ class Consumer {
       } else {
         add_chunks<DType::f16>(sums, 0, params_.chunks);
       }
-      output.write(sums, shared.outputs[group_], [&] { group_ == 0 ? sync_threads(1, kGroupThreads) : sync_threads(2, kGroupThreads); });
+      output.write(sums, shared.outputs[group_],
+                   [&] { group_ == 0 ? sync_threads(1, kGroupThreads) : sync_threads(2, kGroupThreads); });
     }
   }
 
@@ -157,8 +165,9 @@ class Consumer {
   static constexpr int kGroups = S::kWidth / 8;
   using Sums = float[kGroups][4];
 
-  // There are no registers for a second set of floats. So after each kShortSum terms the upper half of each sum is set aside, two to a word, and the tensor cores go on from the small remainder.
-  // The first of two reads as the whole word, which does no harm, since the same is subtracted and added.
+  // There are no registers for a second set of floats. So after each kShortSum terms the upper half of each sum is set
+  // aside, two to a word, and the tensor cores go on from the small remainder. The first of two reads as the whole
+  // word, which does no harm, since the same is subtracted and added.
   __device__ void add_fp8(Sums& sums) {
     uint32_t aside[kGroups][2] = {};
     const auto each = [&](auto visit) {
@@ -284,7 +293,8 @@ void launch_tiles(const DenseGemm& gemm, const DensePlan& plan, cudaStream_t str
   params.slots = std::min(params.slots, params.steps * ceil_div(params.items, plan.clusters));
   // The last chunk of tokens must have a whole tile's rows of memory after its start.
   const int overhang = (S::kTokens - box_tokens - plan.depth * S::kWidth) * kChunkBytes;
-  const size_t bytes = params.slots * params.step_units * kUnitBytes + std::max<int>(sizeof(typename S::Shared), overhang);
+  const size_t bytes =
+      params.slots * params.step_units * kUnitBytes + std::max<int>(sizeof(typename S::Shared), overhang);
 
   allow_shared_bytes<dense_gemm_kernel<S>, kMaxSharedBytes>();
   const Grid grid{dim3(plan.clusters * cluster), S::kThreads, bytes, true, cluster};
@@ -305,7 +315,8 @@ int resident_clusters(int blocks) {
   size.val.clusterDim = {static_cast<unsigned>(blocks), 1, 1};
   const cudaLaunchConfig_t config{dim3(blocks), dim3(S::kThreads), kMaxSharedBytes, nullptr, &size, 1};
   int clusters = 0;
-  check(cudaOccupancyMaxActiveClusters(&clusters, reinterpret_cast<const void*>(dense_gemm_kernel<S>), &config), "counting the GPU's clusters");
+  check(cudaOccupancyMaxActiveClusters(&clusters, reinterpret_cast<const void*>(dense_gemm_kernel<S>), &config),
+        "counting the GPU's clusters");
   return clusters;
 }
 

@@ -28,7 +28,8 @@ class DenseOutput {
     uint4 patches[4][4][10];     // for each warp, 4 pieces of 8 rows; padded to spread them over the banks
   };
 
-  // Starts to load what `write` will need. The token is the warp's first. The tile's outputs count gated pairs if the product is gated.
+  // Starts to load what `write` will need. The token is the warp's first. The tile's outputs count gated pairs if the
+  // product is gated.
   __device__ DenseOutput(const DenseGemm& gemm, int first_token, int first_output)
       : gemm_(gemm), first_token_(first_token), first_output_(first_output) {
     const bool is_up = gemm.gated && thread() >= kWidth / 4;
@@ -43,7 +44,8 @@ class DenseOutput {
     await_previous();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      token_scales_[half] = gemm.token_scales && token(half) < gemm.tokens ? __ldcg(gemm.token_scales + token(half)) : 1;
+      token_scales_[half] =
+          gemm.token_scales && token(half) < gemm.tokens ? __ldcg(gemm.token_scales + token(half)) : 1;
     }
   }
 

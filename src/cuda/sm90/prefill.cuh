@@ -19,12 +19,6 @@ inline constexpr int kConsumers = 2;
 inline constexpr int kConsumerRows = kPrefillRows / kConsumers;
 inline constexpr int kPrefillThreads = (1 + kConsumers) * kGroupThreads;
 
-// A tile is a panel for each 128 bytes of its width, swizzled. This is where a row's `piece`th 16 bytes lie.
-template <int kRows>
-__device__ uint32_t place(int row, int piece) {
-  return piece / 8 * (kRows * 128) + row * 128 + ((piece ^ row) & 7) * 16;
-}
-
 // Hardware barriers: one for each consumer's turn, and one within each warpgroup.
 inline constexpr int kTurnBarrier = 1;
 __device__ inline void sync_group() {

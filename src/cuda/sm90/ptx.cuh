@@ -62,13 +62,18 @@ __device__ inline void store_shared(uint32_t address, uint4 v) {
                : "memory");
 }
 
-// Stores four 8 x 8 matrices of 16-bit numbers, or their transposes. Lane l gives the address of row l % 8 of matrix l / 8.
+// Stores four 8 x 8 matrices of 16-bit numbers, or their transposes. Lane l gives the address of row l % 8 of matrix l
+// / 8.
 template <bool kTransposed = false>
 __device__ void store_matrices(uint32_t address, uint4 v) {
   if constexpr (kTransposed) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x),
+                 "r"(v.y), "r"(v.z), "r"(v.w)
+                 : "memory");
   } else {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y),
+                 "r"(v.z), "r"(v.w)
+                 : "memory");
   }
 }
 
@@ -107,6 +112,12 @@ __device__ void give_registers() {
 template <int kRegisters>
 __device__ void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// A tile is a panel for each 128 bytes of its width, swizzled. This is where a row's `piece`th 16 bytes lie.
+template <int kRows>
+__device__ uint32_t place(int row, int piece) {
+  return piece / 8 * (kRows * 128) + row * 128 + ((piece ^ row) & 7) * 16;
 }
 
 // An operand in rows of 128 swizzled bytes, each 8 rows 1,024 bytes after the last. If it is wider than that, the next

@@ -39,9 +39,9 @@ inline CUtensorMap map_matrix(const void* base, int64_t rows, int64_t row_bytes,
   return map_bytes<2>(base, {row_bytes, rows}, {row_bytes}, {kBoxBytes, box_rows});
 }
 
-// For `share_box`. The matrix is `parts` of equal height, and a box takes its rows evenly from all of them, for one chunk
-// after another. With a `depth` of one chunk, boxes are placed by column. With more they are placed by chunk, and rows
-// must be whole chunks.
+// For `share_box`. The matrix is `parts` of equal height, and a box takes its rows evenly from all of them, for one
+// chunk after another. With a `depth` of one chunk, boxes are placed by column. With more they are placed by chunk, and
+// rows must be whole chunks.
 inline CUtensorMap map_chunks(const void* base, int64_t rows, int64_t row_bytes, int parts, int box_rows, int depth) {
   const int64_t columns = depth == 1 ? row_bytes : kBoxBytes;
   return map_bytes<4>(base, {columns, rows / parts, parts, row_bytes / columns},
