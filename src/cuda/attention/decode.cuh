@@ -132,13 +132,13 @@ __device__ inline void prefetch_keys(const Task& task) {
 // Writes a Partial for each of this warp's rows into its ring. `pair(half, i)` gives a lane's i-th two channels.
 template <class Feed, class Pair>
 __device__ void leave_partials(const Task& task, int first_row, const Softmax<1, Feed::V::kMath>& softmax, Pair pair) {
-  using L = Layout<Feed>;
+  auto* partials = reinterpret_cast<typename Layout<Feed>::Row*>(Layout<Feed>::ring(warp_number()));
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float weight = softmax.weight(half);
     const int row = 8 * half + threadIdx.x % kWarp / 4;
     if (first_row + row >= task.item.rows) continue;
-    auto& partial = reinterpret_cast<typename L::Row*>(L::ring(warp_number()))[row];
+    auto& partial = partials[row];
     if (threadIdx.x % 4 == 0) {
       partial.top = softmax.top(half);
       partial.weight = weight;

@@ -8,7 +8,6 @@
 #include "base/math.h"
 
 namespace quire::cuda {
-void (*g_hook)(const sm90::DenseGemm&, sm90::DensePlan&);  // EXPERIMENT
 namespace {
 
 using sm90::kChunkBytes;
@@ -39,7 +38,7 @@ sm90::DensePlan DensePlanner::complete(const sm90::DenseGemm& gemm, sm90::DenseP
          2 * plan.depth * (rows + width) * kChunkBytes <= kMostStepBytes) {
     plan.depth *= 2;
   }
-  plan.ring_bytes = width > 128 && height > 64 ? 208 << 10 : kRingBytes;
+  plan.ring_bytes = width > 128 ? kRingBytes - (8 << 10) : kRingBytes;  // a wide tile's output needs more room
   plan.lead = 3;
   const int size = plan.cluster_tokens * plan.cluster_outputs;
   const int most = size == 4 ? fours_ : processors_ / size;
@@ -80,6 +79,7 @@ sm90::DensePlan DensePlanner::plan_few(const sm90::DenseGemm& gemm) const {
   if (many_waves) width = gemm.tokens > 32 ? 128 : 32;
   const auto tile = std::ranges::find(sm90::kDenseTiles, width, &sm90::DenseTile::outputs) - sm90::kDenseTiles.begin();
   sm90::DensePlan plan = complete(gemm, {.tile = static_cast<int>(tile), .cluster_outputs = gemm.tokens > 8 ? 2 : 1});
+  // A product that leaves multiprocessors free lets the next kernels onto them sooner.
   const bool fills = 4 * plan.clusters * plan.cluster_outputs > 3 * processors_;
   plan.lead = !held ? 8 : fills ? 1 : 3;
   return plan;
@@ -105,7 +105,6 @@ DensePlanner::Timed DensePlanner::plan(const sm90::DenseGemm& gemm) const {
     const int step_bytes = best.plan.depth * sm90::kDenseTiles.at(best.plan.tile).outputs * kChunkBytes;
     best.plan.window = std::max(2, kWindowBytes / step_bytes);
   }
-  if (g_hook) g_hook(gemm, best.plan);  // EXPERIMENT
   return best;
 }
 

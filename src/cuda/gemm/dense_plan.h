@@ -26,5 +26,4 @@ class DensePlanner {
   int fours_;  // clusters of four that run at once: they cannot use every multiprocessor
 };
 
-extern void (*g_hook)(const sm90::DenseGemm&, sm90::DensePlan&);  // EXPERIMENT
 }  // namespace quire::cuda
