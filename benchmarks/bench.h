@@ -96,11 +96,12 @@ class Bench {
 };
 
 // A program's `main`. The argument `sm80` chooses that tier, and `invariant` batch-invariant mode.
-inline int run_bench(int argc, char** argv, const std::function<void(Bench&)>& run) {
+inline int run_bench(int argc, char** argv, const std::function<void(Bench&)>& run, cuda::Options options = {}) {
   try {
     const auto has = [&](std::string_view word) { return std::ranges::count(std::span(argv, argc), word) > 0; };
-    Bench bench(
-        {.tier = has("sm80") ? std::optional(KernelTier::sm80) : std::nullopt, .batch_invariant = has("invariant")});
+    if (has("sm80")) options.tier = KernelTier::sm80;
+    options.batch_invariant = has("invariant");
+    Bench bench(options);
     run(bench);
     return 0;
   } catch (const std::exception& error) {

@@ -1,8 +1,9 @@
 // Times whole decoder layers, one after another. Each kernel overlaps the next one's start, so their own times do not
-// add up to this.
+// add up to this. With the argument `search` it also looks for better plans of the first model's products.
 #include <bit>
 
 #include "paged_batch.h"
+#include "plan_search.h"
 
 namespace quire {
 namespace {
@@ -116,15 +117,18 @@ class Layers {
   std::array<Buffer, 5> scratch_;
 };
 
-void run(Bench& bench) {
+void run(Bench& bench, PlanSearch* search) {
   const std::vector<BatchShape> shapes{{1, 1, 256},   {8, 1, 640},     {24, 1, 2650},
                                        {64, 1, 1128}, {256, 1, 1500},  {128, 1, 4352, false, 4096},
                                        {512, 1, 192}, {1, 2048, 2048}, {8, 1000, 1000}};
   for (const ModelShape& model : kModels) {
     Layers layers(bench, model);
     for (const BatchShape& shape : shapes) {
+      const PagedBatch paged(bench, layers.attention(), shape);
       fmt::println("{:18} {:3} x {:4} of {:4}{:7}: {:7.1f}", model.name, shape.seqs, shape.query, shape.length,
-                   shape.shared > 0 ? " shared" : "", layers.time(PagedBatch(bench, layers.attention(), shape)));
+                   shape.shared > 0 ? " shared" : "", layers.time(paged));
+      if (search && &model == kModels.data() && shape.seqs * shape.query <= 128)
+        search->run([&] { return layers.time(paged); });
     }
   }
 }
@@ -132,4 +136,9 @@ void run(Bench& bench) {
 }  // namespace
 }  // namespace quire
 
-int main(int argc, char** argv) { return quire::run_bench(argc, argv, quire::run); }
+int main(int argc, char** argv) {
+  quire::PlanSearch search;
+  const bool searches = std::ranges::count(std::span(argv, argc), std::string_view("search")) > 0;
+  return quire::run_bench(argc, argv, [&](quire::Bench& bench) { quire::run(bench, searches ? &search : nullptr); },
+                          {.adjust_plan = search.adjuster()});
+}

@@ -73,7 +73,7 @@ DeviceInfo open_device(const Options& options) {
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const Options& options) : info_(open_device(options)), attention_(info_, options, stream()) {
-    gemm_.emplace(*this, stream(), options.batch_invariant);
+    gemm_.emplace(*this, stream(), options);
   }
 
   const DeviceInfo& info() const override { return info_; }

@@ -5,6 +5,7 @@
 
 #include "backend/backend.h"
 #include "backend/tracer.h"
+#include "cuda/sm90/dense_tiles.h"
 
 namespace quire::cuda {
 
@@ -15,6 +16,7 @@ struct Options {
   bool short_sums = false;
   bool batch_invariant = false;  // see backend/ops.h
   bool always_share = false;  // for tests: attention reads a shared prefix once even in a batch too small to gain by it
+  sm90::PlanAdjuster adjust_plan;  // for the search for better plans; one that cannot run makes its op throw Error
 };
 
 // Whether this build has CUDA and the machine has an NVIDIA GPU. One that cannot be used, say for an old driver,

@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "base/error.h"
 #include "base/math.h"
 
 namespace quire::cuda {
@@ -28,7 +29,23 @@ constexpr int kFewTokens = 64;
 
 int row_bytes_of(const sm90::DenseGemm& gemm) { return gemm.inputs * size_of(gemm.type); }
 
+// An item is a cluster's tiles.
+int count_items(const sm90::DenseGemm& gemm, const sm90::DensePlan& plan) {
+  const auto [height, width] = sm90::kDenseTiles.at(plan.tile);
+  return ceil_div(gemm.tokens, height * plan.cluster_tokens) * ceil_div(gemm.outputs, width * plan.cluster_outputs);
+}
+
 }  // namespace
+
+bool DensePlanner::suits(const sm90::DenseGemm& gemm, const sm90::DensePlan& plan) const {
+  const auto [height, width] = sm90::kDenseTiles.at(plan.tile);
+  const bool few = gemm.tokens <= kFewTokens;
+  const int down = ceil_div(gemm.tokens, height);
+  const bool idles_many = down % plan.cluster_tokens != 0 && down < 16;
+  const int largest_cluster = few || fours_ == 0 ? 2 : 4;
+  return !(gemm.gated && width % 32 != 0) && !(few && height > kFewTokens) && !idles_many &&
+         plan.cluster_tokens * plan.cluster_outputs <= largest_cluster;
+}
 
 sm90::DensePlan DensePlanner::complete(const sm90::DenseGemm& gemm, sm90::DensePlan plan) const {
   const auto [height, width] = sm90::kDenseTiles.at(plan.tile);
@@ -38,23 +55,35 @@ sm90::DensePlan DensePlanner::complete(const sm90::DenseGemm& gemm, sm90::DenseP
          2 * plan.depth * (rows + width) * kChunkBytes <= kMostStepBytes) {
     plan.depth *= 2;
   }
-  plan.ring_bytes = width > 128 ? kRingBytes - (8 << 10) : kRingBytes;  // a wide tile's output needs more room
   plan.lead = 3;
+  place(gemm, plan);
+  return plan;
+}
+
+void DensePlanner::place(const sm90::DenseGemm& gemm, sm90::DensePlan& plan) const {
+  const auto [height, width] = sm90::kDenseTiles.at(plan.tile);
+  plan.ring_bytes = width > 128 ? kRingBytes - (8 << 10) : kRingBytes;  // a wide tile's output needs more room
   const int size = plan.cluster_tokens * plan.cluster_outputs;
   const int most = size == 4 ? fours_ : processors_ / size;
-  const int items =
-      ceil_div(gemm.tokens, height * plan.cluster_tokens) * ceil_div(gemm.outputs, width * plan.cluster_outputs);
+  const int items = count_items(gemm, plan);
   plan.clusters = ceil_div(items, ceil_div(items, most));  // a thin last wave could not keep the memory busy
-  return plan;
+}
+
+void DensePlanner::adjust(const sm90::DenseGemm& gemm, sm90::DensePlan& plan) const {
+  adjust_(gemm.outputs, gemm.inputs, plan);
+  const auto [height, width] = sm90::kDenseTiles.at(plan.tile);
+  const int step_bytes = plan.depth * (std::min(height, gemm.tokens) + width) * kChunkBytes;
+  if (!suits(gemm, plan) || 3 * step_bytes > kRingBytes || (plan.depth > 1 && row_bytes_of(gemm) % kChunkBytes != 0)) {
+    fail("the plan does not suit the product");
+  }
+  place(gemm, plan);
 }
 
 double DensePlanner::estimate(const sm90::DenseGemm& gemm, const sm90::DensePlan& plan) {
   const auto [height, width] = sm90::kDenseTiles.at(plan.tile);
   const int rows = std::min<int>(height, round_up(gemm.tokens, 8));
   const int row_bytes = row_bytes_of(gemm);
-  const int items =
-      ceil_div(gemm.tokens, height * plan.cluster_tokens) * ceil_div(gemm.outputs, width * plan.cluster_outputs);
-  const int waves = ceil_div(items, plan.clusters);
+  const int waves = ceil_div(count_items(gemm, plan), plan.clusters);
 
   // What bounds a chunk. Bounds that lie close together add up in part.
   const double chunks = 1.0 * waves * ceil_div(row_bytes, kChunkBytes);
@@ -70,7 +99,7 @@ double DensePlanner::estimate(const sm90::DenseGemm& gemm, const sm90::DensePlan
 }
 
 // With few tokens what counts is that the memory never rests between kernels, which the model cannot see. These rules
-// come from a search over whole layers (benchmarks/time_layer.cpp) on an H100.
+// come from a search over whole layers (`time_layer search`) on an H100.
 sm90::DensePlan DensePlanner::plan_few(const sm90::DenseGemm& gemm) const {
   const bool held = int64_t{gemm.outputs} * row_bytes_of(gemm) <= int64_t{processors_} * kRingBytes;  // by the rings
   const bool many_waves = gemm.outputs > 128 * processors_;
@@ -88,13 +117,10 @@ sm90::DensePlan DensePlanner::plan_few(const sm90::DenseGemm& gemm) const {
 DensePlanner::Timed DensePlanner::plan(const sm90::DenseGemm& gemm) const {
   Timed best{.microseconds = std::numeric_limits<double>::infinity()};
   for (int tile = 0; tile < std::ssize(sm90::kDenseTiles); ++tile) {
-    const auto [height, width] = sm90::kDenseTiles.at(tile);
-    if ((gemm.gated && width % 32 != 0) || (height > 64 && gemm.tokens <= kFewTokens)) continue;
-    const int down = ceil_div(gemm.tokens, height);
     for (const auto& [tokens, outputs] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}}) {
-      const bool idles_many = down % tokens != 0 && down < 16;
-      if (idles_many || (tokens * outputs == 4 && (fours_ == 0 || gemm.tokens <= kFewTokens))) continue;
-      const sm90::DensePlan plan = complete(gemm, {.tile = tile, .cluster_tokens = tokens, .cluster_outputs = outputs});
+      const sm90::DensePlan outline{.tile = tile, .cluster_tokens = tokens, .cluster_outputs = outputs};
+      if (!suits(gemm, outline)) continue;
+      const sm90::DensePlan plan = complete(gemm, outline);
       if (const double time = estimate(gemm, plan); time < best.microseconds) best = {plan, time};
     }
   }
@@ -105,6 +131,7 @@ DensePlanner::Timed DensePlanner::plan(const sm90::DenseGemm& gemm) const {
     const int step_bytes = best.plan.depth * sm90::kDenseTiles.at(best.plan.tile).outputs * kChunkBytes;
     best.plan.window = std::max(2, kWindowBytes / step_bytes);
   }
+  if (adjust_) adjust(gemm, best.plan);
   return best;
 }
 

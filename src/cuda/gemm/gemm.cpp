@@ -31,15 +31,15 @@ sm90::DenseGemm describe(const Activation& in, const PackedWeight& weight, const
 
 }  // namespace
 
-Gemm::Gemm(Backend& backend, cudaStream_t stream, bool batch_invariant)
+Gemm::Gemm(Backend& backend, cudaStream_t stream, const Options& options)
     : backend_(backend),
       stream_(stream),
       processors_(backend.info().processors),
-      batch_invariant_(batch_invariant),
+      batch_invariant_(options.batch_invariant),
       library_(std::make_unique<LibraryGemm>(backend, stream)),
       widening_workspace_(backend.zeroed(sm80::widening_gemm_workspace(processors_))) {
   if (backend.info().tier == KernelTier::sm90) {
-    planner_.emplace(processors_);
+    planner_.emplace(processors_, options.adjust_plan);
     block_workspace_ = backend.zeroed(sm90::block_gemm_workspace(processors_));
   }
 }

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "backend/backend.h"
+#include "cuda/cuda_backend.h"
 #include "cuda/gemm/dense_plan.h"
 
 namespace quire::cuda {
@@ -16,7 +17,7 @@ class LibraryGemm;
 class Gemm {
  public:
   // `backend` provides memory, and runs its ops on `stream`.
-  Gemm(Backend& backend, cudaStream_t stream, bool batch_invariant);
+  Gemm(Backend& backend, cudaStream_t stream, const Options& options);
   ~Gemm();
 
   Choice select(const LayerDesc& layer) const;

@@ -2,10 +2,10 @@
 
 #include <cuda_runtime_api.h>
 
-#include <array>
 #include <cstdint>
 
 #include "base/dtype.h"
+#include "cuda/sm90/dense_tiles.h"
 
 // The product of 16-bit or FP8 matrices in which no scale changes along a sum, on Hopper. No sum is split, and every
 // plan adds in the same order, so a token's result depends on nothing but that token.
@@ -30,40 +30,6 @@ struct DenseGemm {
   float gated_factor = 1;
   void* out = nullptr;           // [tokens, outputs], or half as wide if gated
   DType out_type = DType::bf16;  // 16 bits; E4M3 if gated; float32 if not
-};
-
-inline constexpr int kChunkBytes = 128;  // of each row: what the copy engine swizzles
-
-struct DenseTile {
-  int tokens;   // 64 for each warpgroup
-  int outputs;  // a multiple of 32 if gated
-};
-
-inline constexpr auto kDenseTiles = std::to_array<DenseTile>({{64, 16},
-                                                              {64, 32},
-                                                              {64, 48},
-                                                              {64, 64},
-                                                              {64, 128},
-                                                              {128, 32},
-                                                              {128, 48},
-                                                              {128, 64},
-                                                              {128, 96},
-                                                              {128, 128},
-                                                              {128, 160},
-                                                              {128, 192},
-                                                              {128, 224},
-                                                              {128, 256}});
-
-struct DensePlan {
-  int tile = 0;   // in kDenseTiles
-  int depth = 1;  // chunks in a step, a power of two; 1 unless rows are whole chunks
-  int ring_bytes = 0;
-  // A cluster's blocks take neighbouring tiles, and fetch once what they have in common.
-  int cluster_tokens = 1;   // or 2
-  int cluster_outputs = 1;  // a power of two
-  int clusters = 0;
-  int window = 32;  // steps of weights in flight
-  int lead = 0;     // the next kernel may start this many steps before the last is fetched
 };
 
 // How many clusters of this many blocks the GPU runs at once.
