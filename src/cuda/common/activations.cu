@@ -140,7 +140,7 @@ void launch(const QuantizeArgs& args, cudaStream_t stream) {
 
 void launch(const AddNormArgs& args, cudaStream_t stream) {
   const int64_t vecs = args.residual.cols / kVec;
-  const int held = vecs <= 2 * kMaxThreads ? 2 : 4;  // 32,768 channels are more than any model has
+  const int held = vecs <= int64_t{2} * kMaxThreads ? 2 : 4;  // 32,768 channels are more than any model has
   const Grid grid{dim3(args.residual.rows), round_up(ceil_div(vecs, held), kWarp), 0, kStartsEarly};
   run("launching add_norm", held == 2 ? add_norm_kernel<2> : add_norm_kernel<4>, grid, stream, args);
 }

@@ -185,7 +185,8 @@ class Consumer {
         first += __uint_as_float(word);
         second += __uint_as_float(word << 16);
       });
-      if ((chunk = end) == params_.chunks) return;
+      chunk = end;
+      if (chunk == params_.chunks) return;
       each([](float& first, float& second, uint32_t& word) {
         word = __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x3276);
         first -= __uint_as_float(word);
@@ -245,7 +246,8 @@ class Consumer {
 template <class S>
 __global__ void __launch_bounds__(S::kThreads, 1) dense_gemm_kernel(const __grid_constant__ DenseParams params) {
   extern __shared__ __align__(1024) std::byte bytes[];
-  auto& shared = *reinterpret_cast<S::Shared*>(bytes + params.slots * params.step_units * kUnitBytes);
+  const int ring_bytes = params.slots * params.step_units * kUnitBytes;
+  auto& shared = *reinterpret_cast<S::Shared*>(bytes + ring_bytes);
   const Cursor cursor{shared_address(shared.barriers)};
   const int mates = params.plan.cluster_tokens + params.plan.cluster_outputs - 1;
   if (threadIdx.x == S::kConsumers) {

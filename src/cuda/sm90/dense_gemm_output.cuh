@@ -96,9 +96,9 @@ class DenseOutput {
       for (int i = 0; i < kGroups; ++i) {
         const float2 pair{sums[i][2 * half], sums[i][2 * half + 1]};
         if (gemm_.outputs % 2 == 0) {
-          if (8 * i < columns) *reinterpret_cast<float2*>(row + 8 * i) = pair;
+          if (8 * i < columns) *reinterpret_cast<float2*>(row + ptrdiff_t{8} * i) = pair;
         } else {
-          if (8 * i < columns) row[8 * i] = pair.x;
+          if (8 * i < columns) row[ptrdiff_t{8} * i] = pair.x;
           if (8 * i + 1 < columns) row[8 * i + 1] = pair.y;
         }
       }
@@ -144,7 +144,7 @@ class DenseOutput {
         __syncwarp();
         const uint4 piece = sort(patch[lane % 4][lane / 4]);
         __syncwarp();
-        if (16 * first < bytes) *reinterpret_cast<uint4*>(row + 16 * first) = piece;
+        if (16 * first < bytes) *reinterpret_cast<uint4*>(row + ptrdiff_t{16} * first) = piece;
       }
     }
   }
