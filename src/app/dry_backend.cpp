@@ -82,6 +82,8 @@ class DryBackend final : public Backend {
   void add_norm(const AddNormArgs& /*args*/) override {}
   void linear(const LinearArgs& /*args*/) override {}
   void silu_mul(const SiluMulArgs& /*args*/) override {}
+  void activate(const ActivateArgs& /*args*/) override {}
+  void cap_logits(const CapLogitsArgs& /*args*/) override {}
   void rope_store(const RopeStoreArgs& /*args*/) override {}
   void plan_attention(const PlanAttentionArgs& /*args*/) override {}
   void attend(const AttendArgs& /*args*/) override {}

@@ -58,6 +58,10 @@ int longest_context(const ModelConfig& config, const ModelOptions& options) {
 }
 
 int choose_model_len(const ModelConfig& config, const ModelOptions& options) {
+  // LongRoPE's factors for a longer context cost some accuracy in a short one, so they must be asked for.
+  if (!options.max_model_len && config.rope.type == RopeConfig::longrope) {
+    return std::min(longest_context(config, options), config.rope.original_max_positions);
+  }
   if (!options.max_model_len || options.max_model_len == ModelOptions::kLongestThatFits) {
     return longest_context(config, options);
   }
@@ -123,6 +127,10 @@ void log_model(const Checkpoint& checkpoint, const Precision& precision) {
   const std::string_view method = precision.quantize_fp8 ? "fp8 at load" : checkpoint.quantization().method();
   log::info("Model: {} in {}; quantization {}; cache type {}", checkpoint.config().architecture, precision.dtype,
             method.empty() ? "none" : method, precision.cache_dtype);
+  if (const RopeConfig& rope = checkpoint.config().rope; rope.type == RopeConfig::longrope) {
+    log::info("LongRoPE: the {} factors; --max-model-len above {} takes the long ones",
+              precision.model_len > rope.original_max_positions ? "long" : "short", rope.original_max_positions);
+  }
   if (method.empty()) return;
   const Fusion& fusion = precision.fusion;
   log::info("Fusions: fuse_attn_quant {}, fuse_norm_quant {}, fuse_act_quant {}", fusion.attention, fusion.norm,
@@ -144,8 +152,9 @@ std::unique_ptr<Executor> load_executor(const Checkpoint& checkpoint, const Mode
 
 std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOptions& options, std::optional<int> depth,
                                     std::unique_ptr<Backend> owned_backend) {
-  const Precision precision = choose_precision(checkpoint, options);
+  Precision precision = choose_precision(checkpoint, options);
   const int model_len = choose_model_len(checkpoint.config(), options);
+  precision.model_len = model_len;
   if (options.max_logprobs < -1) fail("--max-logprobs must be 0 or more, or -1 for all, not {}", options.max_logprobs);
   if (checkpoint.config().vocab_size > AdjustLogitsArgs::kMaxVocabulary) {
     fail("the model's vocabulary of {} tokens is more than the {} that Quire can sample from",

@@ -3,7 +3,23 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/error.h"
+
 namespace quire {
+namespace {
+
+std::string_view describe(Feature feature) {
+  switch (feature) {
+    case Feature::layer_norm: return "LayerNorm";
+    case Feature::delta_norm: return "a norm on the output of attention and of the MLP";
+    case Feature::activate: return "an MLP other than a gated one with SiLU";
+    case Feature::partial_rope: return "RoPE on a part of each head (partial_rotary_factor)";
+    case Feature::cap_logits: return "a soft cap on the logits (final_logit_softcapping)";
+  }
+  return "unknown";
+}
+
+}  // namespace
 
 std::string_view format_as(KernelTier tier) {
   switch (tier) {
@@ -12,6 +28,15 @@ std::string_view format_as(KernelTier tier) {
     case KernelTier::sm90: return "sm90";
   }
   return "unknown";
+}
+
+void Backend::require(Feature feature) const {
+  if (std::ranges::count(info().features, feature) == 0) lack(feature);
+}
+
+void Backend::lack(Feature feature) const {
+  fail("the model needs {}, for which Quire has no kernel on the {}; --device cpu runs it", describe(feature),
+       info().name);
 }
 
 void Backend::gated_linear(const GatedLinearArgs& args) {

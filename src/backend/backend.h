@@ -19,12 +19,16 @@ enum class KernelTier : uint8_t { cpu, sm80, sm90 };
 
 std::string_view format_as(KernelTier tier);
 
+// The ops and options in ops.h that a back end may lack.
+enum class Feature : uint8_t { layer_norm, delta_norm, activate, partial_rope, cap_logits };
+
 struct DeviceInfo {
   std::string name;  // for the log: "NVIDIA H200", or "CPU (AVX-512, 8 threads)"
   bool gpu = false;
   int capability = 0;  // a GPU's generation: 90 for Hopper
   int processors = 0;  // multiprocessors, or threads
   KernelTier tier = KernelTier::cpu;
+  std::vector<Feature> features;
 };
 
 // A point in the device's queue. It can be recorded again and again.
@@ -47,6 +51,9 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual const DeviceInfo& info() const = 0;
+
+  // Throws Error, naming the feature, if the device lacks it. A layer asks at load, and the op fails likewise.
+  void require(Feature feature) const;
 
   // Memory. A failed allocation throws Error. Contents start unspecified.
   virtual MemoryUse memory() const = 0;
@@ -83,6 +90,8 @@ class Backend {
   virtual void linear(const LinearArgs& args) = 0;
   virtual void silu_mul(const SiluMulArgs& args) = 0;
   virtual void gated_linear(const GatedLinearArgs& args);
+  virtual void activate(const ActivateArgs& /*args*/) { lack(Feature::activate); }
+  virtual void cap_logits(const CapLogitsArgs& /*args*/) { lack(Feature::cap_logits); }
   virtual void rope_store(const RopeStoreArgs& args) = 0;
   virtual void plan_attention(const PlanAttentionArgs& args) = 0;
   virtual void attend(const AttendArgs& args) = 0;
@@ -101,6 +110,9 @@ class Backend {
     upload(buffer.data(), values.data(), buffer.bytes());
     return buffer;
   }
+
+ protected:
+  [[noreturn]] void lack(Feature feature) const;
 };
 
 }  // namespace quire

@@ -59,6 +59,10 @@ struct AddNormArgs {
   const float* weight = nullptr;  // [width]
   float eps = 0;
   Activation out;
+  // Feature::layer_norm. If given, the row's mean is subtracted before the norm, and these [width] are added after it.
+  const float* bias = nullptr;
+  // Feature::delta_norm. If given, `delta` is first RMS-normalized with these [width] weights and the same eps.
+  const float* delta_weight = nullptr;
 };
 
 // out = in W^T + bias.
@@ -72,6 +76,23 @@ struct LinearArgs {
 struct SiluMulArgs {
   Tensor in;  // [tokens, 2 * width]: gate, then up
   Activation out;
+};
+
+// `gelu` is x times the normal distribution's CDF, and `gelu_tanh` its usual approximation.
+enum class Nonlinearity : uint8_t { silu, relu, gelu, gelu_tanh };
+
+// Feature::activate. out = f(in), or f(gate) * up. A NaN is kept.
+struct ActivateArgs {
+  Tensor in;  // [tokens, width], or if `gated` [tokens, 2 * width]: gate, then up
+  Nonlinearity function = Nonlinearity::silu;
+  bool gated = false;
+  Activation out;
+};
+
+// Feature::cap_logits. Each logit x becomes cap * tanh(x / cap).
+struct CapLogitsArgs {
+  Tensor logits;  // float32
+  float cap = 0;
 };
 
 // `linear`, then `silu_mul`.
@@ -103,6 +124,10 @@ struct RopeStoreArgs {
   bool mix = false;
   CacheLayer cache;
   Tensor q;  // out: [tokens, heads * head_size] of layer.query_dtype()
+  // Feature::partial_rope. If `rotated` is not 0, it stands for head_size in the pairing and in `frequencies`, and the
+  // channels from there on do not turn. Those of a query that do are multiplied by `q_gain`.
+  int rotated = 0;
+  float q_gain = 1;
 };
 
 // Shares out a step's attention work from the device-side lengths and block ids. Runs once a step, for all layers of

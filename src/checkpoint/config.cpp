@@ -3,55 +3,66 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <initializer_list>
+#include <cmath>
 
 #include "base/error.h"
-#include "checkpoint/json.h"
+#include "checkpoint/config_rope.h"
+#include "checkpoint/config_values.h"
 
 namespace quire {
 namespace {
 
-using checkpoint::Json;
-using checkpoint::PatchedJson;
-
-// Far above any real model, and low enough that widths such as (heads + 2 * kv_heads) * head_dim fit an int.
-constexpr int kMaxWidth = 1 << 20;
-constexpr int kMaxVocab = 1 << 24;
-constexpr int kMaxCount = 4096;  // layers, heads and a head's size
-constexpr int kMaxPositions = 1 << 30;
+using namespace checkpoint;
 
 constexpr int kDerived = 0;
+
+// What a family calls the keys that every model has.
+struct Keys {
+  std::string_view hidden_size = "hidden_size";
+  std::string_view intermediate_size = "intermediate_size";
+  std::string_view layers = "num_hidden_layers";
+  std::string_view heads = "num_attention_heads";
+  std::string_view max_positions = "max_position_embeddings";
+  std::string_view eps = "rms_norm_eps";  // empty: it is fixed
+  std::string_view activation = "hidden_act";
+};
+
+constexpr Keys kGemmaKeys{.activation = "hidden_activation"};
+constexpr Keys kGpt2Keys{
+    "n_embd", "n_inner", "n_layer", "n_head", "n_positions", "layer_norm_epsilon", "activation_function"};
+constexpr Keys kOptKeys{.intermediate_size = "ffn_dim", .eps = "", .activation = "activation_function"};
 
 // What Transformers assumes for an absent key, where the families differ.
 struct FamilyDefaults {
   Family family;
   std::string_view architecture, model_type;
   int vocab_size, intermediate_size, kv_heads, head_dim, max_positions;
+  int hidden_size = 4096, layers = 32, heads = 32;
+  double eps = 1e-6;
+  std::string_view activation = "silu";
+  bool tied = false;
+  Keys keys = {};
 };
 
+constexpr std::string_view kGemmaGelu = "gelu_pytorch_tanh";
 constexpr FamilyDefaults kFamilies[] = {
     {Family::llama, "LlamaForCausalLM", "llama", 32000, 11008, kDerived, kDerived, 2048},
     {Family::mistral, "MistralForCausalLM", "mistral", 32000, 14336, 8, kDerived, 131072},
     {Family::qwen2, "Qwen2ForCausalLM", "qwen2", 151936, 22016, 32, kDerived, 32768},
     {Family::qwen3, "Qwen3ForCausalLM", "qwen3", 151936, 22016, 32, 128, 32768},
+    {Family::granite, "GraniteForCausalLM", "granite", 32000, 11008, kDerived, kDerived, 2048},
+    {Family::phi3, "Phi3ForCausalLM", "phi3", 32064, 8192, kDerived, kDerived, 4096, 3072, 32, 32, 1e-5},
+    {Family::gemma2, "Gemma2ForCausalLM", "gemma2", 256000, 9216, 4, 256, 8192, 2304, 26, 8, 1e-6, kGemmaGelu, true,
+     kGemmaKeys},
+    {Family::gemma3, "Gemma3ForCausalLM", "gemma3_text", 262208, 9216, 4, 256, 131072, 2304, 26, 8, 1e-6, kGemmaGelu,
+     true, kGemmaKeys},
+    {Family::gemma3, "Gemma3ForConditionalGeneration", "gemma3", 262208, 9216, 4, 256, 131072, 2304, 26, 8, 1e-6,
+     kGemmaGelu, true, kGemmaKeys},
+    {Family::gpt2, "GPT2LMHeadModel", "gpt2", 50257, kDerived, kDerived, kDerived, 1024, 768, 12, 12, 1e-5, "gelu_new",
+     true, kGpt2Keys},
+    {Family::opt, "OPTForCausalLM", "opt", 50272, 3072, kDerived, kDerived, 2048, 768, 12, 12, 1e-5, "relu", true,
+     kOptKeys},
 };
-
-// The first that is not null; failing that the last, which still knows its name.
-Json first_of(std::initializer_list<Json> values) {
-  return *std::find_if(values.begin(), values.end() - 1, [](const Json& value) { return static_cast<bool>(value); });
-}
-
-int size_or(const Json& value, int fallback, int highest) {
-  return value ? static_cast<int>(value.integer(1, highest)) : fallback;
-}
-
-double positive(const Json& value, double highest) {
-  const double number = value.number();
-  if (!(static_cast<float>(std::min(number, highest)) > 0) || number > highest) {
-    value.reject(fmt::format("above 0 and at most {}", highest));
-  }
-  return number;
-}
 
 const FamilyDefaults& find_family(const PatchedJson& json) {
   const Json architectures = json["architectures"];
@@ -68,13 +79,24 @@ const FamilyDefaults& find_family(const PatchedJson& json) {
       .refuse(fmt::format("the architectures are {}", fmt::join(supported, ", ")));
 }
 
+// The language model's part of a file that describes an image encoder too. Overrides may be given at either level.
+PatchedJson text_part(const PatchedJson& json) {
+  if (!json.patch.has("text_config")) return {json.file["text_config"], json.patch};
+  if (json.patch.members().size() > 1) json.patch.refuse("give all of the overrides inside text_config, or none");
+  return {json.file["text_config"], json.patch["text_config"]};
+}
+
 void read_sizes(const PatchedJson& json, const FamilyDefaults& defaults, ModelConfig& config) {
+  const Keys& keys = defaults.keys;
+  // Transformers takes the usual name in any family, and prefers it.
+  const auto size = [&](std::string_view Keys::* key) { return first_of({json[Keys().*key], json[keys.*key]}); };
   config.vocab_size = size_or(json["vocab_size"], defaults.vocab_size, kMaxVocab);
-  config.hidden_size = size_or(json["hidden_size"], 4096, kMaxWidth);
-  config.intermediate_size = size_or(json["intermediate_size"], defaults.intermediate_size, kMaxWidth);
-  config.layers = size_or(json["num_hidden_layers"], 32, kMaxCount);
-  config.heads = size_or(json["num_attention_heads"], 32, kMaxCount);
-  config.max_positions = size_or(json["max_position_embeddings"], defaults.max_positions, kMaxPositions);
+  config.hidden_size = size_or(size(&Keys::hidden_size), defaults.hidden_size, kMaxWidth);
+  config.intermediate_size = size_or(json[keys.intermediate_size], defaults.intermediate_size, kMaxWidth);
+  if (config.intermediate_size == kDerived) config.intermediate_size = 4 * config.hidden_size;
+  config.layers = size_or(size(&Keys::layers), defaults.layers, kMaxCount);
+  config.heads = size_or(size(&Keys::heads), defaults.heads, kMaxCount);
+  config.max_positions = size_or(size(&Keys::max_positions), defaults.max_positions, kMaxPositions);
 
   // Null means one for each query head, even in a family that has a default.
   const bool as_heads = json.has("num_key_value_heads") || defaults.kv_heads == kDerived;
@@ -86,8 +108,8 @@ void read_sizes(const PatchedJson& json, const FamilyDefaults& defaults, ModelCo
   if (config.head_dim == kDerived) {
     config.head_dim = config.hidden_size / config.heads;
     if (config.hidden_size % config.heads != 0 || config.head_dim % 2 != 0 || config.head_dim > kMaxCount) {
-      json["hidden_size"].reject(
-          fmt::format("num_attention_heads ({}) times an even head size of at most {}", config.heads, kMaxCount));
+      size(&Keys::hidden_size)
+          .reject(fmt::format("{} ({}) times an even head size of at most {}", keys.heads, config.heads, kMaxCount));
     }
   }
   if (config.head_dim % 2 != 0) json["head_dim"].reject("even");
@@ -104,7 +126,10 @@ std::optional<DType> read_dtype(const PatchedJson& json) {
 
 void read_window(const PatchedJson& json, ModelConfig& config) {
   const bool qwen = config.family == Family::qwen2 || config.family == Family::qwen3;
-  const bool enabled = qwen ? json["use_sliding_window"].boolean(false) : config.family == Family::mistral;
+  const bool gemma = config.family == Family::gemma2 || config.family == Family::gemma3;
+  const bool enabled =
+      qwen ? json["use_sliding_window"].boolean(false)
+           : gemma || config.family == Family::mistral || (config.family == Family::phi3 && json["sliding_window"]);
   // An absent key has a default; null turns the window off.
   const bool has_window = enabled && (json["sliding_window"] || !json.has("sliding_window"));
 
@@ -118,7 +143,10 @@ void read_window(const PatchedJson& json, ModelConfig& config) {
   if (types && std::ssize(config.layer_slides) < config.layers) types.reject("a list with an entry for each layer");
   // A longer list is what an override of num_hidden_layers leaves behind.
   config.layer_slides.resize(config.layers);
-  if (!types && has_window) {
+  if (!types && has_window && gemma) {
+    const int period = config.family == Family::gemma2 ? 2 : size_or(json["sliding_window_pattern"], 6, kMaxCount);
+    for (int layer = 0; layer < config.layers; ++layer) config.layer_slides[layer] = (layer + 1) % period != 0;
+  } else if (!types && has_window) {
     const Json full = json["max_window_layers"];
     const int64_t first = !qwen ? 0 : full ? full.integer(0, kMaxPositions) : 28;
     for (int layer = 0; layer < config.layers; ++layer) config.layer_slides[layer] = layer >= first;
@@ -128,72 +156,91 @@ void read_window(const PatchedJson& json, ModelConfig& config) {
   }
 }
 
-// Transformers 4 writes rope_scaling. Transformers 5 writes rope_parameters, perhaps with an entry for each layer type.
-Json rope_parameters(const Json& json, std::string_view layer_type) {
-  Json all = json["rope_scaling"].empty() ? json["rope_parameters"] : json["rope_scaling"];
-  if (!all.has("full_attention") && !all.has("sliding_attention")) return all;
-  if (!all[layer_type]) all[layer_type].reject("an object");
-  return all[layer_type];
+void read_gemma(const PatchedJson& json, ModelConfig& config) {
+  const bool second = config.family == Family::gemma2;
+  // An absent cap has a default; null turns it off.
+  const auto cap = [&](std::string_view key, double usual) {
+    return static_cast<float>(positive_or(json[key], second && !json.has(key) ? usual : 0));
+  };
+  config.attention_cap = cap("attn_logit_softcapping", 50);
+  config.logit_cap = cap("final_logit_softcapping", 30);
+  config.attention_scale = static_cast<float>(1 / std::sqrt(positive_or(json["query_pre_attn_scalar"], 256)));
+  config.embedding_multiplier = std::sqrt(config.hidden_size);
+  config.qkv_bias = config.out_bias = json["attention_bias"].boolean(false);
+  if (!second && config.attention_cap != 0) json["attn_logit_softcapping"].refuse("Gemma 3 does not cap its scores");
+  if (const Json both = json["use_bidirectional_attention"]; both.boolean(false))
+    both.refuse("attention must be causal");
 }
 
-RopeConfig read_rope(const PatchedJson& json, std::string_view layer_type, int max_positions) {
-  // An override in either spelling beats the file in either, and one that gives no theta keeps the file's.
-  const Json patched = rope_parameters(json.patch, layer_type);
-  const Json stored = rope_parameters(json.file, layer_type);
-  const Json parameters = json.patch.has("rope_scaling") || json.patch.has("rope_parameters") ? patched : stored;
-  const auto anywhere = [&](std::string_view key) {
-    return first_of({patched[key], json.patch[key], stored[key], json.file[key]});
+void read_granite(const PatchedJson& json, ModelConfig& config) {
+  config.attention_scale = static_cast<float>(positive_or(json["attention_multiplier"], 1));
+  config.embedding_multiplier = positive_or(json["embedding_multiplier"], 1);
+  config.residual_multiplier = positive_or(json["residual_multiplier"], 1);
+  config.logit_divisor = positive_or(json["logits_scaling"], 1);
+}
+
+void read_gpt2(const PatchedJson& json, ModelConfig& config) {
+  config.qkv_bias = config.out_bias = config.mlp_bias = true;
+  if (!json["scale_attn_weights"].boolean(true)) config.attention_scale = 1;
+  config.scale_by_layer = json["scale_attn_by_inverse_layer_idx"].boolean(false);
+  if (const Json cross = json["add_cross_attention"]; cross.boolean(false)) cross.refuse("there is no encoder");
+}
+
+void read_opt(const PatchedJson& json, ModelConfig& config) {
+  config.qkv_bias = config.out_bias = config.mlp_bias = json["enable_bias"].boolean(true);
+  const auto require = [&](std::string_view key, bool value, std::string_view reason) {
+    if (json[key].boolean(value) != value) json[key].refuse(reason);
   };
-
-  RopeConfig rope;
-  if (const Json theta = anywhere("rope_theta")) rope.theta = positive(theta, 1e30);
-  if (const Json part = anywhere("partial_rotary_factor"); part && part.number() != 1) {
-    part.refuse("RoPE must cover the whole head");
+  require("do_layer_norm_before", true, "each norm must come before its layer, as in every OPT but OPT-350m");
+  require("_remove_final_layer_norm", false, "the model must end in a norm");
+  require("layer_norm_elementwise_affine", true, "each norm must have weights");
+  if (const Json width = json["word_embed_proj_dim"];
+      size_or(width, config.hidden_size, kMaxWidth) != config.hidden_size) {
+    width.refuse("it must equal hidden_size, as in every OPT but OPT-350m");
   }
-  const Json type = first_of({parameters["rope_type"], parameters["type"]});
-  if (!type && parameters["factor"]) parameters["rope_type"].reject("given beside a factor");
-  if (type.string("default") == "default") return rope;
-  if (type.string() != "llama3") type.refuse("the RoPE types are default and llama3");
+}
 
-  rope.type = RopeConfig::llama3;
-  rope.factor = positive(parameters["factor"], 1e9);
-  rope.low_freq_factor = positive(parameters["low_freq_factor"], 1e9);
-  rope.high_freq_factor = positive(parameters["high_freq_factor"], 1e9);
-  if (rope.high_freq_factor <= rope.low_freq_factor) parameters["high_freq_factor"].reject("above low_freq_factor");
-  constexpr std::string_view kOriginal = "original_max_position_embeddings";
-  rope.original_max_positions =
-      size_or(first_of({json[kOriginal], parameters[kOriginal]}), max_positions, kMaxPositions);
-  return rope;
+// The keys that only some families have.
+void read_own_keys(const PatchedJson& json, ModelConfig& config) {
+  switch (config.family) {
+    case Family::granite: read_granite(json, config); [[fallthrough]];
+    case Family::llama: config.mlp_bias = json["mlp_bias"].boolean(false); [[fallthrough]];
+    case Family::qwen3: config.qkv_bias = config.out_bias = json["attention_bias"].boolean(false); break;
+    case Family::qwen2: config.qkv_bias = true; break;
+    case Family::gemma2:
+    case Family::gemma3: read_gemma(json, config); break;
+    case Family::gpt2: read_gpt2(json, config); break;
+    case Family::opt: read_opt(json, config); break;
+    case Family::mistral:
+    case Family::phi3: break;
+  }
 }
 
 }  // namespace
 
 ModelConfig read_model_config(const std::filesystem::path& folder, std::string_view hf_overrides) {
-  const PatchedJson json = checkpoint::read_config_json(folder, hf_overrides);
-  const FamilyDefaults& defaults = find_family(json);
+  const PatchedJson whole = read_config_json(folder, hf_overrides);
+  const FamilyDefaults& defaults = find_family(whole);
+  const PatchedJson json = defaults.model_type == "gemma3" ? text_part(whole) : whole;
   if (!json["is_causal"].boolean(true)) json["is_causal"].refuse("attention must be causal");
 
   ModelConfig config;
   config.family = defaults.family;
   config.architecture = defaults.architecture;
-  config.model_type = json["model_type"].string(defaults.model_type);
+  config.model_type = whole["model_type"].string(defaults.model_type);
   read_sizes(json, defaults, config);
-  config.eps = static_cast<float>(json["rms_norm_eps"] ? positive(json["rms_norm_eps"], 1) : 1e-6);
-  config.activation = json["hidden_act"].string("silu");
-  config.dtype = read_dtype(json);
-  config.tie_word_embeddings = json["tie_word_embeddings"].boolean(false);
-
-  const bool llama = config.family == Family::llama;
-  config.out_bias = (llama || config.family == Family::qwen3) && json["attention_bias"].boolean(false);
-  config.qkv_bias = config.out_bias || config.family == Family::qwen2;
-  config.mlp_bias = llama && json["mlp_bias"].boolean(false);
-
+  const Keys& keys = defaults.keys;
+  config.eps = static_cast<float>(positive_or(keys.eps.empty() ? Json() : json[keys.eps], defaults.eps, 1));
+  config.activation = json[keys.activation].string(defaults.activation);
+  config.dtype = read_dtype(whole);
+  if (!config.dtype) config.dtype = read_dtype(json);
+  config.tie_word_embeddings = whole["tie_word_embeddings"].boolean(defaults.tied);
+  read_own_keys(json, config);
   read_window(json, config);
-  for (int layer = 0; layer < config.layers; ++layer) {
-    const RopeConfig rope =
-        read_rope(json, config.layer_slides[layer] ? "sliding_attention" : "full_attention", config.max_positions);
-    if (layer > 0 && rope != config.rope) json["rope_parameters"].refuse("all layers must have the same RoPE");
-    config.rope = rope;
+  if (config.family == Family::gpt2 || config.family == Family::opt) {
+    config.rope.type = RopeConfig::none;
+  } else {
+    read_ropes(json, config);
   }
   return config;
 }

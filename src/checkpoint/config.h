@@ -12,19 +12,26 @@
 namespace quire {
 
 struct RopeConfig {
-  enum Type : uint8_t { plain, llama3 };  // `plain` is config.json's "default"
+  enum Type : uint8_t { plain, llama3, linear, yarn, longrope, none };  // `plain` is config.json's "default"
   Type type = plain;
   double theta = 10000;
-  // llama3 only
   double factor = 1;
+  // llama3 and yarn: pairs that turn fewer times than the first in the original context slow down by `factor`, and
+  // those that turn more times than the second stay.
   double low_freq_factor = 1;
-  double high_freq_factor = 4;  // above low_freq_factor
+  double high_freq_factor = 4;
   int original_max_positions = 0;
+  bool truncate = true;  // yarn: those two bounds are rounded outward to whole pairs
+  // longrope: each pair's divisor, for a context within the original one and for a longer one
+  std::vector<double> short_factors;
+  std::vector<double> long_factors;
+  double gain = 1;  // multiplies the channels that turn, in queries and in keys
+  int rotated = 0;  // how many of a head's channels turn, if not all; even
 
   bool operator==(const RopeConfig&) const = default;
 };
 
-enum class Family : uint8_t { llama, mistral, qwen2, qwen3 };
+enum class Family : uint8_t { llama, mistral, qwen2, qwen3, granite, phi3, gemma2, gemma3, gpt2, opt };
 
 // config.json, checked, with Transformers' defaults for the family filled in. Every size is positive.
 struct ModelConfig {
@@ -36,9 +43,9 @@ struct ModelConfig {
   int intermediate_size = 0;
   int layers = 0;
   int heads = 0;
-  int kv_heads = 0;  // divides `heads`
-  int head_dim = 0;  // even
-  int max_positions = 0;
+  int kv_heads = 0;       // divides `heads`
+  int head_dim = 0;       // even
+  int max_positions = 0;  // with what linear or YaRN scaling adds
   float eps = 0;
   std::string activation;      // as the file spells it, such as "silu"; the model refuses one that it lacks
   std::optional<DType> dtype;  // f32, f16 or bf16; empty if the file does not say
@@ -46,9 +53,17 @@ struct ModelConfig {
   bool qkv_bias = false;  // always for Qwen2
   bool out_bias = false;  // o_proj
   bool mlp_bias = false;
-  std::optional<int> sliding_window;  // set only if some layer uses it
-  std::vector<bool> layer_slides;     // [layers]
-  RopeConfig rope;
+  std::optional<int> sliding_window;       // set only if some layer uses it
+  std::vector<bool> layer_slides;          // [layers]
+  RopeConfig rope;                         // of type `none` if positions are learned
+  std::optional<RopeConfig> sliding_rope;  // if the layers with a window have their own
+  std::optional<float> attention_scale;    // empty: 1 / sqrt(head_dim)
+  bool scale_by_layer = false;             // that is divided by the layer's number, counted from 1
+  float attention_cap = 0;                 // soft caps; 0 is none
+  float logit_cap = 0;
+  double embedding_multiplier = 1;
+  double residual_multiplier = 1;  // on what attention and the MLP add
+  double logit_divisor = 1;
 
   bool operator==(const ModelConfig&) const = default;
 };

@@ -67,7 +67,9 @@ class CpuBackend final : public Backend {
   CpuBackend(const InstructionSet& set, int threads)
       : set_(set),
         info_{.name = fmt::format("CPU ({}, {} thread{})", set.title, threads, threads == 1 ? "" : "s"),
-              .processors = threads},
+              .processors = threads,
+              .features = {Feature::layer_norm, Feature::delta_norm, Feature::activate, Feature::partial_rope,
+                           Feature::cap_logits}},
         workers_(*set.kernels, threads),
         spare_logits_(threads),
         token_counts_(threads) {}
@@ -234,6 +236,16 @@ class CpuBackend final : public Backend {
     const Tensor wide = wide_form(args.out).slice(0, args.in.values.rows);
     linear_.run({.in = args.in, .weight = args.weight, .out = wide});
     if (args.out.format.kind != ActFormat::wide) quantize_rows(wide, args.out);
+  }
+
+  void activate(const ActivateArgs& args) override {
+    ++launches_;
+    produce(args, args.in.rows, kernels().activate);
+  }
+
+  void cap_logits(const CapLogitsArgs& args) override {
+    ++launches_;
+    workers_.for_rows(args.logits.rows, args.logits.cols, [&](int64_t row) { kernels().cap_logits(args, row); });
   }
 
   void rope_store(const RopeStoreArgs& args) override {

@@ -84,8 +84,10 @@ struct Kernels {
   // These write the model's type to `out`, whatever format `args` asks for.
   void (*add_norm)(const AddNormArgs& args, int64_t token, const Tensor& out);
   void (*silu_mul)(const SiluMulArgs& args, int64_t token, const Tensor& out);
+  void (*activate)(const ActivateArgs& args, int64_t token, const Tensor& out);
   void (*attend)(const AttendArgs& args, AttentionTask task, int kv_head, const Tensor& out, Scratch& scratch);
 
+  void (*cap_logits)(const CapLogitsArgs& args, int64_t row);
   void (*rope_store)(const RopeStoreArgs& args, int64_t token);
   void (*multiply_panel)(const PanelProduct& product, Scratch& scratch);
 

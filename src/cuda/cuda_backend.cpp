@@ -155,10 +155,8 @@ class CudaBackend final : public Backend {
   void scatter(const ScatterArgs& args) override { launch(args, stream()); }
   void take_rows(const TakeRowsArgs& args) override { launch(args, stream()); }
   void quantize(const QuantizeArgs& args) override { on_tier(args); }
-  void add_norm(const AddNormArgs& args) override { on_tier(args); }
   void linear(const LinearArgs& args) override { gemm_->run(args); }
   void silu_mul(const SiluMulArgs& args) override { on_tier(args); }
-  void rope_store(const RopeStoreArgs& args) override { on_tier(args, inputs_done_); }
   void adjust_logits(const AdjustLogitsArgs& args) override { launch(args, stream()); }
   void sample(const SampleArgs& args) override { launch(args, info_.processors, stream()); }
   void score(const ScoreArgs& args) override { launch(args, stream()); }
@@ -166,6 +164,17 @@ class CudaBackend final : public Backend {
   void gather_inputs(const GatherInputsArgs& args) override {
     launch(args, stream());
     inputs_done_ = false;
+  }
+
+  void add_norm(const AddNormArgs& args) override {
+    if (args.bias) lack(Feature::layer_norm);
+    if (args.delta_weight) lack(Feature::delta_norm);
+    on_tier(args);
+  }
+
+  void rope_store(const RopeStoreArgs& args) override {
+    if (args.rotated != 0) lack(Feature::partial_rope);
+    on_tier(args, inputs_done_);
   }
 
   void plan_attention(const PlanAttentionArgs& args) override {

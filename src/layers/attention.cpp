@@ -6,41 +6,42 @@
 #include "base/log.h"
 #include "layers/attention_format.h"
 #include "layers/key_probe.h"
+#include "layers/vectors.h"
 
 namespace quire {
 namespace {
 
-Linear::Spec qkv_spec(const ModelConfig& config, const std::string& name) {
+Linear::Spec qkv_spec(const ModelConfig& config, const std::string& name, const std::string& fused) {
+  const int64_t q_width = int64_t{config.heads} * config.head_dim;
   const int64_t kv_width = int64_t{config.kv_heads} * config.head_dim;
-  return {.parent = name,
-          .parts = {{"q_proj", int64_t{config.heads} * config.head_dim}, {"k_proj", kv_width}, {"v_proj", kv_width}},
-          .inputs = config.hidden_size,
-          .bias = config.qkv_bias};
+  std::vector<Linear::Part> parts = {{"q_proj", q_width}, {"k_proj", kv_width}, {"v_proj", kv_width}};
+  if (!fused.empty()) parts = {{fused, q_width + 2 * kv_width}};
+  return {.parent = name, .parts = parts, .inputs = config.hidden_size, .bias = config.qkv_bias};
 }
 
-Linear::Spec out_spec(const ModelConfig& config, const std::string& name) {
+Linear::Spec out_spec(const ModelConfig& config, const std::string& name, const std::string& part) {
   return {.parent = name,
-          .parts = {{"o_proj", config.hidden_size}},
+          .parts = {{part, config.hidden_size}},
           .inputs = int64_t{config.heads} * config.head_dim,
           .bias = config.out_bias};
 }
 
-std::vector<float> take_floats(Loader& loader, const std::string& name, int64_t count) {
-  const Tensor tensor = loader.take(name, {count});
-  std::vector<float> values(count);
-  to_floats(tensor.data, tensor.dtype, values);
-  return values;
+// The scale of the scores of a layer, counted from 0.
+float score_scale(const ModelConfig& config, int layer) {
+  const float scale = config.attention_scale.value_or(1 / std::sqrt(static_cast<float>(config.head_dim)));
+  return config.scale_by_layer ? scale / static_cast<float>(layer + 1) : scale;
 }
 
-void take_head_weights(Loader& loader, const std::string& name, bool qk_norm, AttentionFacts& facts) {
+void take_head_weights(Loader& loader, const std::string& name, const AttentionTraits& traits, AttentionFacts& facts) {
   const ModelConfig& config = loader.checkpoint().config();
   const int64_t queries = int64_t{config.heads} * config.head_dim;
   const int64_t keys = int64_t{config.kv_heads} * config.head_dim;
-  if (qk_norm) {
-    facts.queries.norm = take_floats(loader, name + ".q_norm.weight", config.head_dim);
-    facts.keys.norm = take_floats(loader, name + ".k_norm.weight", config.head_dim);
-  } else if (config.qkv_bias && loader.checkpoint().contains(name + ".qkv_proj.weight")) {
-    const std::vector<float> all = take_floats(loader, name + ".qkv_proj.bias", queries + 2 * keys);
+  const std::string fused = fmt::format("{}.{}.bias", name, traits.fused_name.empty() ? "qkv_proj" : traits.fused_name);
+  if (traits.qk_norm) {
+    facts.queries.norm = take_floats(loader, name + ".q_norm.weight", config.head_dim, {.offset = traits.norm_offset});
+    facts.keys.norm = take_floats(loader, name + ".k_norm.weight", config.head_dim, {.offset = traits.norm_offset});
+  } else if (config.qkv_bias && loader.checkpoint().contains(fused)) {
+    const std::vector<float> all = take_floats(loader, fused, queries + 2 * keys);
     facts.queries.bias.assign(all.begin(), all.begin() + queries);
     facts.keys.bias.assign(all.begin() + queries, all.end() - keys);
   } else if (config.qkv_bias) {
@@ -51,23 +52,29 @@ void take_head_weights(Loader& loader, const std::string& name, bool qk_norm, At
 
 }  // namespace
 
-Attention::Attention(Loader& loader, const std::string& name, AttentionGroup& group, bool qk_norm)
+Attention::Attention(Loader& loader, const std::string& name, AttentionGroup& group, const AttentionTraits& traits)
     : group_(&group),
-      qkv_(loader, qkv_spec(loader.checkpoint().config(), name)),
-      out_(loader, out_spec(loader.checkpoint().config(), name)),
+      rotation_(&group.rotation(loader.checkpoint().config().layer_slides[group.layers()])),
+      qkv_(loader, qkv_spec(loader.checkpoint().config(), name, traits.fused_name)),
+      out_(loader, out_spec(loader.checkpoint().config(), name, traits.out_name)),
       eps_(loader.checkpoint().config().eps),
+      scale_(score_scale(loader.checkpoint().config(), group.layers()) * rotation_->score_gain),
+      soft_cap_(loader.checkpoint().config().attention_cap),
       fused_(loader.precision().fusion.attention),
       offset_positions_(offset_positions(loader.checkpoint().config().max_positions)) {
   const ModelConfig& config = loader.checkpoint().config();
   Backend& backend = loader.backend();
-  if (qk_norm) {
-    q_norm_ = loader.upload(name + ".q_norm.weight", {config.head_dim}, DType::f32);
-    k_norm_ = loader.upload(name + ".k_norm.weight", {config.head_dim}, DType::f32);
+  if (traits.qk_norm) {
+    q_norm_ = upload_floats(loader, name + ".q_norm.weight", config.head_dim, {.offset = traits.norm_offset});
+    k_norm_ = upload_floats(loader, name + ".k_norm.weight", config.head_dim, {.offset = traits.norm_offset});
   }
 
-  AttentionFacts facts{
-      .stored = loader.take_kv_scales(name), .frequencies = group.frequencies(), .max_positions = config.max_positions};
-  if (loader.checkpoint().has_weights()) take_head_weights(loader, name, qk_norm, facts);
+  // A layer with a soft cap or sinks must do without offsets, since those would notice the shift in its scores.
+  AttentionFacts facts{.stored = loader.take_kv_scales(name),
+                       .frequencies = rotation_->frequencies,
+                       .max_positions = config.max_positions,
+                       .key_offsets = soft_cap_ == 0};
+  if (loader.checkpoint().has_weights()) take_head_weights(loader, name, traits, facts);
   AttentionDesc wanted = group.shape();
   if (config.layer_slides[group.layers()]) wanted.window = config.sliding_window.value_or(0);
   wanted.fp8_queries = loader.precision().fp8_queries.value_or(facts.stored.q && wanted.cache_dtype == DType::e4m3 &&
@@ -75,18 +82,20 @@ Attention::Attention(Loader& loader, const std::string& name, AttentionGroup& gr
   const AttentionFormat format = choose_attention_format(wanted, facts);
   layer_ = group.add(backend, format.layer);
   scales_ = format.scales;
-  // A layer with a soft cap or sinks must do without offsets, since those would notice the shift in its scores.
-  if (is_fp8(format.layer.cache_dtype)) {
+  if (is_fp8(format.layer.cache_dtype) && facts.key_offsets) {
     key_offsets_ = backend.allocate(int64_t{sizeof(float)} * config.kv_heads * config.head_dim);
   }
   loader.record_choice(name, fmt::format("{}; {}", group.choice(layer_).kernel, format.description));
 }
 
-void Attention::set_key_offsets(Backend& backend, const Tensor& qkv) const {
+void Attention::probe_cache(Backend& backend, const Tensor& qkv) const {
   const AttentionDesc& shape = group_->choice(layer_).layer;
+  if (!is_fp8(shape.cache_dtype)) return;
   const KeySample keys(backend, qkv, shape, k_norm_, eps_);
-  backend.upload(key_offsets_.data(), keys.offsets(group_->frequencies(), offset_positions_).data(),
-                 key_offsets_.bytes());
+  if (key_offsets_.data()) {
+    backend.upload(key_offsets_.data(), keys.offsets(rotation_->frequencies, offset_positions_).data(),
+                   key_offsets_.bytes());
+  }
 
   constexpr double kDeviations = 3;
   const double limit = scales_.k_scale * (shape.cache_dtype == DType::e4m3 ? kE4m3Max : kE5m2Max);
@@ -103,27 +112,30 @@ Activation Attention::operator()(Pass& pass, const Activation& x) const {
   CacheLayer cache = scales_;
   cache.pages = pass.pages[layer_];
   const Tensor qkv = qkv_(pass, x, pass.scratch.projected);
-  if (pass.probe && key_offsets_.data()) set_key_offsets(pass.backend, qkv);
+  if (pass.probe) probe_cache(pass.backend, qkv);
 
   const Tensor q = pass.scratch.queries.view(shape.query_dtype(), pass.batch.tokens, out_.inputs());
   pass.backend.rope_store({.layer = shape,
                            .batch = pass.batch,
                            .qkv = qkv,
-                           .frequencies = group_->device_frequencies(),
+                           .frequencies = rotation_->device_frequencies.as<float>(),
                            .q_norm = q_norm_.as<float>(),
                            .k_norm = k_norm_.as<float>(),
                            .eps = eps_,
                            .key_offsets = is_fp8(shape.cache_dtype) ? key_offsets_.as<float>() : nullptr,
                            .mix = uses_fp8(shape),
                            .cache = cache,
-                           .q = q});
+                           .q = q,
+                           .rotated = rotation_->rotated,
+                           .q_gain = rotation_->q_gain});
   const Activation mixed = out_.input_in(pass, pass.scratch.input);
   pass.produce(mixed, fused_, [&](const Activation& to) {
     pass.backend.attend({.layer = shape,
                          .batch = pass.batch,
                          .tables = pass.tables,
                          .q = q,
-                         .scale = 1 / std::sqrt(static_cast<float>(shape.head_size)),
+                         .scale = scale_,
+                         .soft_cap = soft_cap_,
                          .cache = cache,
                          .workspace = plan.workspace.data(),
                          .out = to});

@@ -47,7 +47,7 @@ double size_product(const AttentionDesc& layer, const AttentionFacts& facts) {
   for (const float frequency : facts.frequencies) {
     const std::complex offset = mean_rotation(frequency, offset_positions(facts.max_positions));
     const std::complex mean = mean_rotation(frequency, facts.max_positions);
-    left.push_back(1 - std::norm(mean) + std::norm(mean - offset));
+    left.push_back(facts.key_offsets ? 1 - std::norm(mean) + std::norm(mean - offset) : 1);
   }
   const std::vector whole(left.size(), 1.0);
   double sum = 0;
@@ -93,7 +93,7 @@ AttentionFormat choose_attention_format(const AttentionDesc& wanted, const Atten
     scales.v_scale = stored.v;
     text += stored.source.empty() ? ", scales of 1 (the checkpoint stores none)" : ", scales from " + stored.source;
     if (scales.k_scale != usual) text += ", raised for large keys";
-    text += ", key offsets";
+    if (facts.key_offsets) text += ", key offsets";
   }
   if (uses_fp8(layer)) text += ", Hadamard transform";
   text += fmt::format(", {} queries", layer.query_dtype());

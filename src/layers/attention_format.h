@@ -28,7 +28,8 @@ struct AttentionFacts {
   HeadWeights queries;
   HeadWeights keys;
   std::span<const float> frequencies;
-  int max_positions = 0;  // the model's own, whatever the flags say
+  int max_positions = 0;    // the model's own, whatever the flags say
+  bool key_offsets = true;  // whether an FP8 cache may have them
 };
 
 struct AttentionFormat {

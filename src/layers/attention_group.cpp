@@ -6,6 +6,14 @@
 
 namespace quire {
 
+Rotation::Rotation(Loader& loader, const RopeConfig& rope) : rotated(rope.rotated) {
+  const ModelConfig& config = loader.checkpoint().config();
+  if (rotated != 0) loader.backend().require(Feature::partial_rope);
+  frequencies = rope_frequencies(rope, config.head_dim, loader.precision().model_len.value_or(config.max_positions));
+  device_frequencies = loader.backend().uploaded(frequencies);
+  (rotated != 0 ? q_gain : score_gain) = static_cast<float>(rope.gain * rope.gain);
+}
+
 AttentionGroup::AttentionGroup(Loader& loader) {
   const ModelConfig& config = loader.checkpoint().config();
   const Precision& precision = loader.precision();
@@ -17,8 +25,8 @@ AttentionGroup::AttentionGroup(Loader& loader) {
                              .block_tokens = precision.block_tokens,
                              .fp8_queries = precision.fp8_queries.value_or(false)};
   shape_ = loader.backend().select(wanted).layer;
-  frequencies_ = rope_frequencies(config.rope, config.head_dim);
-  device_frequencies_ = loader.backend().uploaded(frequencies_);
+  rotations_.emplace_back(loader, config.rope);
+  if (config.sliding_rope) rotations_.emplace_back(loader, *config.sliding_rope);
 }
 
 int AttentionGroup::add(const Backend& backend, const AttentionDesc& layer) {

@@ -7,7 +7,19 @@
 
 namespace quire {
 
-// What a model's attention layers have in common: the rotation, the block size, and so one block table. They may
+// A RopeConfig as `rope_store` and `attend` take it.
+struct Rotation {
+  Rotation(Loader& loader, const RopeConfig& rope);
+
+  std::vector<float> frequencies;
+  Buffer device_frequencies;
+  int rotated = 0;
+  // The gain of queries times that of keys: in the first if only part of a head turns, and else in the second.
+  float q_gain = 1;
+  float score_gain = 1;
+};
+
+// What a model's attention layers have in common: the rotations, the block size, and so one block table. They may
 // differ in window, cache type and query type. Layers that agree in those are of one kind, and share a plan.
 class AttentionGroup {
  public:
@@ -15,8 +27,7 @@ class AttentionGroup {
 
   // A layer without a window, in the formats that the Precision asks for.
   const AttentionDesc& shape() const { return shape_; }
-  std::span<const float> frequencies() const { return frequencies_; }
-  const float* device_frequencies() const { return device_frequencies_.as<float>(); }
+  const Rotation& rotation(bool slides) const { return slides ? rotations_.back() : rotations_.front(); }
 
   // Chooses the kernel for the next layer, and returns that layer's number.
   int add(const Backend& backend, const AttentionDesc& layer);
@@ -28,8 +39,7 @@ class AttentionGroup {
 
  private:
   AttentionDesc shape_;
-  std::vector<float> frequencies_;
-  Buffer device_frequencies_;
+  std::vector<Rotation> rotations_;  // a second if the layers with a window have their own
   std::vector<AttentionChoice> kinds_;
   std::vector<int> kind_of_;
 };

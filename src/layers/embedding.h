@@ -9,19 +9,19 @@ namespace quire {
 
 class Embedding {
  public:
-  Embedding(Loader& loader, const std::string& name, int64_t vocab_size, int64_t width)
-      : memory_(loader.upload(name + ".weight", {vocab_size, width}, loader.precision().dtype)),
-        table_(memory_.view(loader.precision().dtype, vocab_size, width)) {}
+  // The table is multiplied by `gain` as it is loaded.
+  Embedding(Loader& loader, const std::string& name, double gain = 1);
 
-  Hidden operator()(Pass& pass) const {
-    const Tensor residual = pass.rows(pass.scratch.residual, table_.cols);
-    pass.backend.take_rows({.table = table_, .indices = pass.batch.ids, .out = residual});
-    return {.residual = residual};
-  }
+  // Adds learned positions, the first of which is row `first_row` of that table.
+  Embedding with_positions(Loader& loader, const std::string& name, int first_row = 0) &&;
+
+  Hidden operator()(Pass& pass) const;
 
  private:
   Buffer memory_;
   Tensor table_;
+  Buffer position_memory_;
+  Tensor positions_;  // may be empty
 };
 
 }  // namespace quire

@@ -11,8 +11,7 @@
 namespace quire {
 namespace {
 
-constexpr int kTokens = 128;  // one block
-constexpr int kSkipped = 4;   // the first positions draw most heads' attention, and have keys unlike any others
+constexpr int kSkipped = 4;  // the first positions draw most heads' attention, and have keys unlike any others
 // In most vocabularies these are common pieces of words, past the bytes and the special tokens.
 constexpr int kFirstId = 256;
 constexpr int kEndId = 2000;
@@ -32,32 +31,32 @@ void probe_keys(Backend& backend, const Model& model) {
   AttentionDesc layer = group.shape();
   layer.cache_dtype = layer.dtype;
   layer.fp8_queries = false;
-  layer.block_tokens = kTokens;
+  layer.block_tokens = kProbeTokens;
   const Buffer page = backend.allocate(backend.select(layer).page_bytes);
   const std::vector pages(group.layers(), page.data());  // no layer reads its keys again
-  const AttentionPlan plan(backend, layer, 1, kTokens);
-  const Scratch scratch(backend, layer.dtype, kTokens, model.widths());
+  const AttentionPlan plan(backend, layer, 1, kProbeTokens);
+  const Scratch scratch(backend, layer.dtype, kProbeTokens, model.widths());
 
   std::minstd_rand random(1);  // the standard fixes its sequence
-  std::vector<int32_t> ids(kTokens);
+  std::vector<int32_t> ids(kProbeTokens);
   for (int32_t& id : ids)
     id = static_cast<int32_t>((kFirstId + random() % (kEndId - kFirstId)) % model.head().outputs());
-  std::vector<int32_t> positions(kTokens);
+  std::vector<int32_t> positions(kProbeTokens);
   std::iota(positions.begin(), positions.end(), 0);
 
   // One sequence, in row 0 and block 0, as `gather_inputs` would leave it.
   const Buffer device_ids = backend.uploaded(ids);
   const Buffer device_positions = backend.uploaded(positions);
   const Buffer slots = backend.uploaded(std::vector<int64_t>(positions.begin(), positions.end()));
-  const Buffer starts = backend.uploaded(std::vector<int32_t>{0, kTokens});
-  const Buffer rules = backend.uploaded(std::vector<RowRules>{{.prompt_length = kTokens}});
+  const Buffer starts = backend.uploaded(std::vector<int32_t>{0, kProbeTokens});
+  const Buffer rules = backend.uploaded(std::vector<RowRules>{{.prompt_length = kProbeTokens}});
   auto* const zero = starts.as<int32_t>();
   auto* const length = zero + 1;
   Pass pass{.backend = backend,
             .scratch = scratch,
             .batch = {.seqs = 1,
-                      .tokens = kTokens,
-                      .max_query = kTokens,
+                      .tokens = kProbeTokens,
+                      .max_query = kProbeTokens,
                       .rows = zero,
                       .starts = starts.as<int32_t>(),
                       .lengths = length,
@@ -67,9 +66,9 @@ void probe_keys(Backend& backend, const Model& model) {
             .tables = {.tokens = device_ids.as<int32_t>(),
                        .lengths = length,
                        .blocks = zero,
-                       .max_len = kTokens,
+                       .max_len = kProbeTokens,
                        .max_blocks = 1,
-                       .block_tokens = kTokens,
+                       .block_tokens = kProbeTokens,
                        .rules = rules.as<RowRules>()},
             .pages = pages,
             .plans = {&plan, 1},
@@ -82,7 +81,7 @@ void probe_keys(Backend& backend, const Model& model) {
 }
 
 KeySample::KeySample(Backend& backend, const Tensor& qkv, const AttentionDesc& layer, const Buffer& norm, float eps)
-    : means_(int64_t{layer.kv_heads} * layer.head_size) {
+    : head_size_(layer.head_size), means_(int64_t{layer.kv_heads} * layer.head_size) {
   const Tensor rows = qkv.slice(kSkipped, qkv.rows - kSkipped);
   std::vector<std::byte> stored(rows.bytes());
   backend.download(stored.data(), rows.data, rows.bytes());
@@ -111,9 +110,13 @@ KeySample::KeySample(Backend& backend, const Tensor& qkv, const AttentionDesc& l
 std::vector<float> KeySample::offsets(std::span<const float> frequencies, int positions) const {
   const size_t half = frequencies.size();
   std::vector<float> offsets(means_.size());
+  for (size_t i = 0; i < means_.size(); ++i) {
+    const auto mean = static_cast<float>(means_[i]);
+    if (i % head_size_ >= 2 * half && std::isfinite(mean)) offsets[i] = mean;  // a channel that does not turn
+  }
   for (size_t pair = 0; pair < half; ++pair) {
     const std::complex rotation = mean_rotation(frequencies[pair], positions);
-    for (size_t i = pair; i < means_.size(); i += 2 * half) {
+    for (size_t i = pair; i < means_.size(); i += head_size_) {
       const std::complex<float> offset(rotation * std::complex(means_[i], means_[i + half]));
       if (!std::isfinite(offset.real()) || !std::isfinite(offset.imag())) continue;
       offsets[i] = offset.real();

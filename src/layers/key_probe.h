@@ -7,6 +7,8 @@
 
 namespace quire {
 
+inline constexpr int kProbeTokens = 128;  // one block
+
 // If any layer has an FP8 cache, runs fixed tokens through the model, so that those layers can set their key offsets.
 // The pass has memory of its own and attends in the model's type, so no limit, block size or large key bears on it.
 void probe_keys(Backend& backend, const Model& model);
@@ -24,6 +26,7 @@ class KeySample {
   double deviation() const { return deviation_; }
 
  private:
+  int head_size_;
   std::vector<double> means_;
   double deviation_ = 0;
 };

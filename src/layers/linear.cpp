@@ -34,7 +34,7 @@ std::string describe(const Choice& choice) {
 // The module that holds all the parts in a checkpoint that fuses them.
 std::string fused_module(const Linear::Spec& spec) {
   if (spec.parts.size() == 1) return {};
-  return spec.parent + (spec.gated ? ".gate_up_proj" : ".qkv_proj");
+  return spec.parent + (spec.parts.size() == 2 ? ".gate_up_proj" : ".qkv_proj");
 }
 
 bool same_contents(const Tensor& a, const Tensor& b) {

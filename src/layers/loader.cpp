@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cstring>
 #include <random>
 #include <span>
 #include <utility>
@@ -64,20 +65,15 @@ Tensor Loader::random_tensor(const Shape& shape, DType dtype) {
 
 Tensor Loader::take(const std::string& name, const Shape& shape, bool fp8) {
   if (!checkpoint_.has_weights()) return random_tensor(shape, fp8 ? DType::e4m3 : DType::bf16);
-  const Tensor tensor = fp8 ? checkpoint_.get_codes(name, shape) : checkpoint_.get(name, shape);
+  const bool turned = !fp8 && shape.size() == 2 && transposed_prefix_ && name.starts_with(*transposed_prefix_);
+  const Tensor tensor =
+      fp8 ? checkpoint_.get_codes(name, shape) : checkpoint_.get(name, turned ? Shape{shape[1], shape[0]} : shape);
   if (tensor.dtype == DType::i32 || (tensor.dtype == DType::e4m3) != fp8) {
     fail("tensor {} is stored as {}, but config.json and Quire expect {}", name, tensor.dtype,
          fp8 ? "fp8_e4m3" : "an unquantized tensor");
   }
   taken_.insert(name);
-  return tensor;
-}
-
-Buffer Loader::upload(const std::string& name, const Shape& shape, DType dtype) {
-  const Tensor tensor = take(name, shape);
-  Buffer buffer = backend_.allocate(tensor.count() * size_of(dtype));
-  if (!precision_.dry) backend_.upload_as(buffer.view(dtype, tensor.rows, tensor.cols), tensor);
-  return buffer;
+  return turned ? transposed(tensor) : tensor;
 }
 
 std::vector<float> Loader::take_scales(const std::string& name, int64_t rows, int64_t cols) {
@@ -90,6 +86,41 @@ KvScales Loader::take_kv_scales(std::string_view attention) {
   KvScales scales = read_kv_scales(checkpoint_, attention);
   taken_.insert(scales.tensors.begin(), scales.tensors.end());
   return scales;
+}
+
+std::string Loader::find_prefix(std::initializer_list<std::string_view> prefixes, std::string_view name) const {
+  for (const std::string_view prefix : prefixes) {
+    if (checkpoint_.contains(fmt::format("{}{}", prefix, name))) return std::string(prefix);
+  }
+  return std::string(*prefixes.begin());
+}
+
+void Loader::skip(std::string_view prefix) {
+  for (std::string& name : checkpoint_.names()) {
+    if (name.starts_with(prefix)) taken_.insert(std::move(name));
+  }
+}
+
+void Loader::expect_transposed(std::string prefix) {
+  transposed_prefix_ = std::move(prefix);
+  transposed_.clear();
+}
+
+Tensor Loader::transposed(const Tensor& stored) {
+  Tensor result{stored.data, stored.dtype, stored.cols, stored.rows};
+  if (precision_.dry) return result;
+  result.data = transposed_.emplace_back(stored.bytes()).data();
+  constexpr int64_t kBand = 32;  // rows whose cache lines are used up together
+  const int64_t size = size_of(stored.dtype);
+  for (int64_t first = 0; first < stored.rows; first += kBand) {
+    for (int64_t col = 0; col < stored.cols; ++col) {
+      for (int64_t row = first; row < std::min(first + kBand, stored.rows); ++row) {
+        std::memcpy(result.as<std::byte>() + (col * stored.rows + row) * size,
+                    stored.as<std::byte>() + (row * stored.cols + col) * size, size);
+      }
+    }
+  }
+  return result;
 }
 
 void Loader::record_choice(std::string_view module, std::string choice) {

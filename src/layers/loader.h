@@ -1,5 +1,6 @@
 #pragma once
 
+#include <initializer_list>
 #include <map>
 #include <optional>
 #include <set>
@@ -27,7 +28,8 @@ struct Precision {
   bool quantize_fp8 = false;        // an unquantized checkpoint becomes FP8 by channel, with inputs by token
   std::optional<bool> fp8_queries;  // empty: where the checkpoint has scales for them and they are faster
   Fusion fusion;
-  bool dry = false;  // the back end reads no weights, so none are converted, compared or made up
+  std::optional<int> model_len;  // the longest context that is served; empty: the model's own
+  bool dry = false;              // the back end reads no weights, so none are converted, compared or made up
 };
 
 // What layers load themselves through. It keeps account of the tensors that they take and the kernels that they get.
@@ -44,9 +46,18 @@ class Loader {
   // These fail, naming the tensor, unless it is there with that shape and a type that fits. With `fp8` the
   // codes may be e4m3fnuz, as from Checkpoint::get_codes.
   Tensor take(const std::string& name, const Shape& shape, bool fp8 = false);
-  Buffer upload(const std::string& name, const Shape& shape, DType dtype);
   std::vector<float> take_scales(const std::string& name, int64_t rows, int64_t cols = 1);
   KvScales take_kv_scales(std::string_view attention);
+
+  // The first of the prefixes under which `name` is stored, or else the first of all.
+  std::string find_prefix(std::initializer_list<std::string_view> prefixes, std::string_view name) const;
+
+  // Lets the tensors whose names start so go unused.
+  void skip(std::string_view prefix);
+
+  // Until the next call, `take` finds the unquantized matrices whose names start so stored as [inputs, outputs]. The
+  // copies that it gives of them last as long.
+  void expect_transposed(std::string prefix);
 
   void record_choice(std::string_view module, std::string choice);
 
@@ -55,11 +66,14 @@ class Loader {
 
  private:
   Tensor random_tensor(const Shape& shape, DType dtype);
+  Tensor transposed(const Tensor& stored);
 
   Backend& backend_;
   const Checkpoint& checkpoint_;
   Precision precision_;
   std::set<std::string, std::less<>> taken_;
+  std::optional<std::string> transposed_prefix_;
+  std::vector<std::vector<std::byte>> transposed_;
   // Random tensors share these. A larger one is added, never grown, since views of the others are still in use.
   std::map<DType, std::vector<std::vector<std::byte>>> noise_;
   // A module's name with `*` for its layer's number, then a choice, then the layers that got it.

@@ -1,44 +1,71 @@
 #include "layers/mlp.h"
 
+#include <fmt/ranges.h>
+
+#include <ranges>
+#include <utility>
+
 #include "base/error.h"
 
 namespace quire {
 namespace {
 
-Linear::Spec gate_up_spec(const ModelConfig& config, const std::string& name) {
-  if (config.activation != "silu" && config.activation != "swish") {
-    fail("hidden_act is '{}' in config.json, but Quire has only silu", config.activation);
+Nonlinearity find_function(const std::string& name) {
+  using enum Nonlinearity;
+  constexpr std::pair<std::string_view, Nonlinearity> kFunctions[] = {{"silu", silu},
+                                                                      {"swish", silu},
+                                                                      {"relu", relu},
+                                                                      {"gelu", gelu},
+                                                                      {"gelu_new", gelu_tanh},
+                                                                      {"gelu_fast", gelu_tanh},
+                                                                      {"gelu_pytorch_tanh", gelu_tanh}};
+  for (const auto& [spelling, function] : kFunctions) {
+    if (name == spelling) return function;
   }
-  return {.parent = name,
-          .parts = {{"gate_proj", config.intermediate_size}, {"up_proj", config.intermediate_size}},
-          .inputs = config.hidden_size,
-          .bias = config.mlp_bias,
-          .gated = true};
+  fail("the activation '{}' in config.json is not supported: the activations are {}", name,
+       fmt::join(std::views::keys(kFunctions), ", "));
 }
 
-Linear::Spec down_spec(const ModelConfig& config, const std::string& name) {
-  return {.parent = name,
-          .parts = {{"down_proj", config.hidden_size}},
-          .inputs = config.intermediate_size,
-          .bias = config.mlp_bias};
+Linear load_up(Loader& loader, const std::string& name, const MlpNames& names, bool one_op) {
+  if (!one_op) loader.backend().require(Feature::activate);
+  const ModelConfig& config = loader.checkpoint().config();
+  Linear::Spec spec{.parent = name, .inputs = config.hidden_size, .bias = config.mlp_bias, .gated = one_op};
+  if (!names.gate.empty()) spec.parts.push_back({names.gate, config.intermediate_size});
+  spec.parts.push_back({names.up, config.intermediate_size});
+  return {loader, spec};
+}
+
+Linear load_down(Loader& loader, const std::string& name, const MlpNames& names) {
+  const ModelConfig& config = loader.checkpoint().config();
+  return {loader,
+          {.parent = name,
+           .parts = {{names.down, config.hidden_size}},
+           .inputs = config.intermediate_size,
+           .bias = config.mlp_bias}};
 }
 
 }  // namespace
 
-GatedMlp::GatedMlp(Loader& loader, const std::string& name)
-    : gate_up_(loader, gate_up_spec(loader.checkpoint().config(), name)),
-      down_(loader, down_spec(loader.checkpoint().config(), name)),
+Mlp::Mlp(Loader& loader, const std::string& name, const MlpNames& names)
+    : function_(find_function(loader.checkpoint().config().activation)),
+      gated_(!names.gate.empty()),
+      one_op_(gated_ && function_ == Nonlinearity::silu),
+      up_(load_up(loader, name, names, one_op_)),
+      down_(load_down(loader, name, names)),
       fused_(loader.precision().fusion.activation) {}
 
-Tensor GatedMlp::operator()(Pass& pass, const Activation& x) const {
-  const Activation gated = down_.input_in(pass, pass.scratch.gated);
-  pass.produce(gated, fused_, [&](const Activation& to) {
-    pass.backend.gated_linear({.in = x,
-                               .weight = &gate_up_.weight(),
-                               .scratch = pass.rows(pass.scratch.projected, gate_up_.outputs()),
-                               .out = to});
+Tensor Mlp::operator()(Pass& pass, const Activation& x) const {
+  const Activation activated = down_.input_in(pass, pass.scratch.gated);
+  pass.produce(activated, fused_, [&](const Activation& to) {
+    if (one_op_) {
+      pass.backend.gated_linear(
+          {.in = x, .weight = &up_.weight(), .scratch = pass.rows(pass.scratch.projected, up_.outputs()), .out = to});
+    } else {
+      pass.backend.activate(
+          {.in = up_(pass, x, pass.scratch.projected), .function = function_, .gated = gated_, .out = to});
+    }
   });
-  return down_(pass, gated, pass.scratch.delta);
+  return down_(pass, activated, pass.scratch.delta);
 }
 
 }  // namespace quire

@@ -6,16 +6,36 @@
 
 namespace quire {
 
-// down(silu(gate(x)) * up(x))
-class GatedMlp {
+// The part of a block that takes each token alone.
+class FeedForward {
  public:
-  GatedMlp(Loader& loader, const std::string& name);
+  virtual ~FeedForward() = default;
 
-  const Linear& first() const { return gate_up_; }
-  Tensor operator()(Pass& pass, const Activation& x) const;
+  virtual const Linear& first() const = 0;  // its format is that of `x`
+  virtual Widths widths() const = 0;
+  virtual Tensor operator()(Pass& pass, const Activation& x) const = 0;  // in the Scratch's `delta`
+};
+
+struct MlpNames {
+  std::string gate = "gate_proj";  // empty if there is none
+  std::string up = "up_proj";
+  std::string down = "down_proj";
+};
+
+// down(f(gate(x)) * up(x)), or down(f(up(x))), with the config's activation for f.
+class Mlp final : public FeedForward {
+ public:
+  Mlp(Loader& loader, const std::string& name, const MlpNames& names = {});
+
+  const Linear& first() const override { return up_; }
+  Widths widths() const override { return {.projected = up_.outputs(), .gated = down_.inputs()}; }
+  Tensor operator()(Pass& pass, const Activation& x) const override;
 
  private:
-  Linear gate_up_;
+  Nonlinearity function_;
+  bool gated_;
+  bool one_op_;  // `gated_linear` does the first product and the activation
+  Linear up_;    // after the gate, if there is one
   Linear down_;
   bool fused_;
 };

@@ -25,6 +25,7 @@ class Model {
 
   // The runner applies it, to the few rows whose logits are wanted.
   virtual const Linear& head() const = 0;
+  virtual float logit_cap() const = 0;  // for `cap_logits` after the head, or 0
 };
 
 }  // namespace quire

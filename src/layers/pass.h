@@ -89,6 +89,7 @@ struct Pass {
 struct Hidden {
   Tensor delta;  // may be empty
   Tensor residual;
+  const float* delta_weight = nullptr;  // if given, the delta counts as RMS-normalized with these weights
 };
 
 }  // namespace quire

@@ -7,8 +7,8 @@
 
 namespace quire {
 
-// Radians a position for each of a head's head_size / 2 pairs of channels.
-std::vector<float> rope_frequencies(const RopeConfig& rope, int head_size);
+// Radians a position for each pair of channels that turns, when serving contexts of up to `model_len` tokens.
+std::vector<float> rope_frequencies(const RopeConfig& rope, int head_size, int model_len);
 
 // The mean of a pair's rotation over the first so many positions: about 1 if it barely turns there, and 0 if often.
 std::complex<double> mean_rotation(double frequency, int positions);

@@ -1,7 +1,7 @@
 #include "models/models.h"
 
 #include "layers/key_probe.h"
-#include "models/llama.h"
+#include "models/families.h"
 
 namespace quire {
 
@@ -11,8 +11,14 @@ std::unique_ptr<Model> load_model(Backend& backend, const Checkpoint& checkpoint
   switch (checkpoint.config().family) {
     case Family::llama:
     case Family::mistral:
+    case Family::phi3:
     case Family::qwen2: model = load_llama(loader, {}); break;
-    case Family::qwen3: model = load_llama(loader, {.qk_norm = true}); break;
+    case Family::qwen3: model = load_llama(loader, {.attention = {.qk_norm = true}}); break;
+    case Family::granite: model = load_granite(loader); break;
+    case Family::gemma2:
+    case Family::gemma3: model = load_gemma(loader); break;
+    case Family::gpt2: model = load_gpt2(loader); break;
+    case Family::opt: model = load_opt(loader); break;
   }
   loader.finish();
   if (!precision.dry) probe_keys(backend, *model);

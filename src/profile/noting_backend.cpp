@@ -49,6 +49,8 @@ class NotingBackend final : public Backend {
   void linear(const LinearArgs& args) override { run(&Backend::linear, args); }
   void silu_mul(const SiluMulArgs& args) override { run(&Backend::silu_mul, args); }
   void gated_linear(const GatedLinearArgs& args) override { run(&Backend::gated_linear, args); }
+  void activate(const ActivateArgs& args) override { run(&Backend::activate, args); }
+  void cap_logits(const CapLogitsArgs& args) override { run(&Backend::cap_logits, args); }
   void rope_store(const RopeStoreArgs& args) override { run(&Backend::rope_store, args); }
   void plan_attention(const PlanAttentionArgs& args) override { run(&Backend::plan_attention, args); }
   void attend(const AttendArgs& args) override { run(&Backend::attend, args); }

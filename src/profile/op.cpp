@@ -55,6 +55,8 @@ Op describe(const TakeRowsArgs& args) { return moving("take_rows", args.out, arg
 Op describe(const QuantizeArgs& args) { return moving("quantize", args.in, args.out.values); }
 Op describe(const LinearArgs& args) { return product("linear", args.in.values, *args.weight, args.out); }
 Op describe(const SiluMulArgs& args) { return moving("silu_mul", args.in, args.out.values); }
+Op describe(const ActivateArgs& args) { return moving("activate", args.in, args.out.values); }
+Op describe(const CapLogitsArgs& args) { return moving("cap_logits", args.logits, args.logits); }
 Op describe(const PlanAttentionArgs& /*args*/) { return moving("plan_attention"); }
 Op describe(const AdjustLogitsArgs& args) { return moving("adjust_logits", args.logits, args.adjusted); }
 Op describe(const SampleArgs& args) { return moving("sample", args.logits); }

@@ -50,6 +50,8 @@ Op describe(const AddNormArgs& args);
 Op describe(const LinearArgs& args);
 Op describe(const SiluMulArgs& args);
 Op describe(const GatedLinearArgs& args);
+Op describe(const ActivateArgs& args);
+Op describe(const CapLogitsArgs& args);
 Op describe(const RopeStoreArgs& args);
 Op describe(const PlanAttentionArgs& args);
 Op describe(const AttendArgs& args);

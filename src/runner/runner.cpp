@@ -41,7 +41,7 @@ Runner::Runner(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model, c
       state_(*backend_, capacity_),
       scratch_(*backend_, model_->attention().shape().dtype, config.step_tokens, model_->widths()),
       picked_(backend_->allocate(config.rows * model_->head().inputs() * size_of(scratch_.dtype))),
-      sampler_(*backend_, model_->head().weight(), state_, capacity_, config.logprobs_mode),
+      sampler_(*backend_, model_->head().weight(), model_->logit_cap(), state_, capacity_, config.logprobs_mode),
       pages_(capacity_.groups.front().layers),
       flights_(config.depth) {
   QUIRE_CHECK(capacity_.groups.size() == 1 && config.rows <= config.step_tokens);

@@ -37,10 +37,11 @@ Logprobs read_logprobs(const Sampled& sampled, const TopLogprob* top, int count,
 
 }  // namespace
 
-Sampler::Sampler(Backend& backend, const PackedWeight& head, const DeviceState& state, const Capacity& capacity,
-                 LogprobsMode mode)
+Sampler::Sampler(Backend& backend, const PackedWeight& head, float logit_cap, const DeviceState& state,
+                 const Capacity& capacity, LogprobsMode mode)
     : backend_(backend),
       head_(head),
+      logit_cap_(logit_cap),
       state_(state),
       mode_(mode),
       step_tokens_(capacity.step_tokens),
@@ -67,6 +68,7 @@ void Sampler::grow(Buffer& buffer, int64_t bytes) const {
 
 void Sampler::apply_head(const Tensor& in) {
   backend_.linear({.in = {.values = in}, .weight = &head_, .out = logits_.slice(0, in.rows)});
+  if (logit_cap_ != 0) backend_.cap_logits({.logits = logits_.slice(0, in.rows), .cap = logit_cap_});
 }
 
 void Sampler::prepare(const StepPlan& plan, Step& step) {

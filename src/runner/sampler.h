@@ -33,8 +33,8 @@ class Sampler {
     StepResult result;
   };
 
-  Sampler(Backend& backend, const PackedWeight& head, const DeviceState& state, const Capacity& capacity,
-          LogprobsMode mode);
+  Sampler(Backend& backend, const PackedWeight& head, float logit_cap, const DeviceState& state,
+          const Capacity& capacity, LogprobsMode mode);
 
   // With room for a usual step, since pinning memory waits for a GPU.
   Step make_step() const;
@@ -59,6 +59,7 @@ class Sampler {
 
   Backend& backend_;
   const PackedWeight& head_;
+  float logit_cap_;
   const DeviceState& state_;
   LogprobsMode mode_;
   int step_tokens_;

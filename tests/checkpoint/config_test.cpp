@@ -18,7 +18,7 @@ const std::string kLlama3 =
 const std::string kOldRope = R"("rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3", )" + kLlama3 + "}";
 const std::string kNewParameters = R"({"rope_theta": 5e5, "rope_type": "llama3", )" + kLlama3 + "}";
 const std::string kNewRope = R"("rope_parameters": )" + kNewParameters;
-constexpr RopeConfig kScaled{RopeConfig::llama3, 5e5, 8, 2, 5, 8192};
+const RopeConfig kScaled{RopeConfig::llama3, 5e5, 8, 2, 5, 8192};
 
 TEST_F(Config, M3_EverySpellingOfRopeReadsAlike) {
   EXPECT_EQ(read(kOldRope).rope, kScaled);
@@ -43,8 +43,11 @@ TEST_F(Config, M3_AnOverrideInOneSpellingBeatsTheFileInTheOther) {
 
 TEST_F(Config, M3_OtherRopesAreRefused) {
   const std::pair<const char*, const char*> cases[] = {
-      {R"("rope_scaling": {"type": "yarn", "factor": 4})", R"(rope_scaling.type = "yarn" is not supported)"},
-      {R"("rope_parameters": {"rope_type": "linear"})", R"(rope_parameters.rope_type = "linear" is not supported)"},
+      {R"("rope_scaling": {"type": "dynamic", "factor": 4})", R"(rope_scaling.type = "dynamic" is not supported)"},
+      {R"("rope_parameters": {"rope_type": "linear"})", "rope_parameters.factor must be a number"},
+      {R"("rope_scaling": {"type": "longrope", "short_factor": [1]})", "short_factor must be a list of 64 numbers"},
+      {R"("rope_scaling": {"type": "yarn", "beta_fast": 0.5})", "beta_fast must be at least beta_slow"},
+      {R"("rope_scaling": {"type": "yarn", "extrapolation_factor": 2})", "extrapolation_factor = 2 is not supported"},
       {R"("rope_scaling": {"factor": 4})", "rope_scaling.rope_type must be given"},
       {R"("rope_scaling": {"rope_type": "llama3"})", "rope_scaling.factor must be a number, but is absent"},
       {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor = 0.5 is not supported"},
@@ -54,6 +57,24 @@ TEST_F(Config, M3_OtherRopesAreRefused) {
        "all layers must have the same RoPE"},
   };
   for (const auto& test : cases) expect_error([&] { read(test.first, "qwen3"); }, test.second);
+}
+
+TEST_F(Config, ScalingLengthensTheContext) {
+  const char* yarn =
+      R"({"rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}})";
+  EXPECT_EQ(read(R"("max_position_embeddings": 40960)", "qwen3", yarn).max_positions, 131072);
+  const char* linear = R"("max_position_embeddings": 4096, "rope_scaling": {"type": "linear", "factor": 8})";
+  EXPECT_EQ(read(linear).max_positions, 32768);
+  EXPECT_EQ(read(linear, "gemma3_text").max_positions, 4096);
+}
+
+TEST_F(Config, OverridesReachGemma3sTextModelFromEitherLevel) {
+  const char* file = R"("text_config": {"num_hidden_layers": 7, "sliding_window": 9})";
+  EXPECT_EQ(read(file, "gemma3").layers, 7);
+  const ModelConfig config = read(file, "gemma3", R"({"num_hidden_layers": 3})");
+  EXPECT_TRUE(config.layers == 3 && config.sliding_window == 9);
+  EXPECT_EQ(read(file, "gemma3", R"({"text_config": {"num_hidden_layers": 3}})"), config);
+  expect_error([&] { read(file, "gemma3", R"({"text_config": {}, "head_dim": 64})"); }, "inside text_config, or none");
 }
 
 TEST_F(Config, EachFamilyHasItsBiases) {

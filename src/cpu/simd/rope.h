@@ -51,7 +51,8 @@ inline void mix(float* head, int64_t size) {
 inline void rope_store(const RopeStoreArgs& args, int64_t token) {
   const AttentionDesc& layer = args.layer;
   const int64_t size = layer.head_size;
-  const int64_t half = size / 2;
+  const int64_t turning = args.rotated != 0 ? args.rotated : size;
+  const int64_t half = turning / 2;
   float cosines[kMaxHeadSize / 2];
   float sines[kMaxHeadSize / 2];
   for (int64_t i = 0; i < half; ++i) {
@@ -60,7 +61,7 @@ inline void rope_store(const RopeStoreArgs& args, int64_t token) {
     sines[i] = __builtin_sinf(angle);
   }
 
-  const auto rotate = [&](Array in, const float* norm, const float* offsets, float scale, Array out) {
+  const auto rotate = [&](Array in, const float* norm, float gain, const float* offsets, float scale, Array out) {
     float head[kMaxHeadSize];
     const Array rotated(head);
     if (norm) {
@@ -69,12 +70,13 @@ inline void rope_store(const RopeStoreArgs& args, int64_t token) {
     }
     for (int64_t i = 0; i < half; i += kLanes) {
       const Vec x = in.load(i, half);
-      const Vec y = in.load(half + i, size);
-      const Vec cosine = Array(cosines).load(i, half);
-      const Vec sine = Array(sines).load(i, half);
+      const Vec y = in.load(half + i, turning);
+      const Vec cosine = hn::Mul(Array(cosines).load(i, half), splat(gain));
+      const Vec sine = hn::Mul(Array(sines).load(i, half), splat(gain));
       rotated.store(i, half, hn::NegMulAdd(y, sine, hn::Mul(x, cosine)));
-      rotated.store(half + i, size, hn::MulAdd(x, sine, hn::Mul(y, cosine)));
+      rotated.store(half + i, turning, hn::MulAdd(x, sine, hn::Mul(y, cosine)));
     }
+    for (int64_t i = turning; i < size; i += kLanes) rotated.store(i, size, in.load(i, size));
     if (offsets) {
       for (int64_t i = 0; i < size; i += kLanes) rotated.store(i, hn::Sub(rotated.load(i), Array(offsets).load(i)));
     }
@@ -84,8 +86,9 @@ inline void rope_store(const RopeStoreArgs& args, int64_t token) {
 
   const Array qkv(args.qkv, token);
   const float q_scale = scale_for(args.q.dtype, args.cache.q_scale);
+  const float q_gain = args.rotated != 0 ? args.q_gain : 1;
   for (int head = 0; head < layer.heads; ++head) {
-    rotate(qkv.from(head * size), args.q_norm, nullptr, q_scale, Array(args.q, token).from(head * size));
+    rotate(qkv.from(head * size), args.q_norm, q_gain, nullptr, q_scale, Array(args.q, token).from(head * size));
   }
 
   const int64_t number = args.batch.slots[token];
@@ -98,7 +101,7 @@ inline void rope_store(const RopeStoreArgs& args, int64_t token) {
     const float* offsets = args.key_offsets ? args.key_offsets + head * size : nullptr;
     float room[kMaxHeadSize];
     const Array stored(room, type);
-    rotate(key, args.k_norm, offsets, scale_for(type, args.cache.k_scale), stored);
+    rotate(key, args.k_norm, 1, offsets, scale_for(type, args.cache.k_scale), stored);
     const int64_t bytes = size * stored.element_bytes();
     column_bytes(type) == 4 ? store_key<4>(slot, stored.data(), bytes) : store_key<2>(slot, stored.data(), bytes);
     store_divided(key.from(layer.kv_heads * size), scale_for(type, args.cache.v_scale), slot.value, size);

@@ -169,10 +169,12 @@ HWY_INLINE Vec exp_negative(Vec x) {
   return hn::IfThenZeroElse(hn::Lt(x, splat(-87)), hn::Mul(series, power));
 }
 
-HWY_INLINE Vec silu(Vec x) {
+HWY_INLINE Vec sigmoid(Vec x) {
   const Vec decay = exp_negative(hn::Neg(hn::Abs(x)));
-  return hn::Mul(x, hn::Div(hn::IfNegativeThenElse(x, decay, splat(1)), hn::Add(decay, splat(1))));
+  return hn::Div(hn::IfNegativeThenElse(x, decay, splat(1)), hn::Add(decay, splat(1)));
 }
+
+HWY_INLINE Vec silu(Vec x) { return hn::Mul(x, sigmoid(x)); }
 
 // Keeps a NaN, and its relative accuracy near zero.
 HWY_INLINE Vec tanh(Vec x) {

@@ -1,0 +1,16 @@
+// Granite: Llama with multipliers, all of which fold into the embedding and the norms.
+#include "models/families.h"
+
+namespace quire {
+
+// Only norms read the residual stream. Kept divided by the residual multiplier, it takes each delta as it comes, so no
+// matrix needs rescaling.
+std::unique_ptr<Model> load_granite(Loader& loader) {
+  const ModelConfig& config = loader.checkpoint().config();
+  const double stream_scale = 1 / config.residual_multiplier;
+  return load_llama(loader, {.norm = {.stream_scale = stream_scale},
+                             .embedding_gain = config.embedding_multiplier * stream_scale,
+                             .logit_gain = static_cast<float>(1 / config.logit_divisor)});
+}
+
+}  // namespace quire
