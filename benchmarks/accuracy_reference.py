@@ -36,16 +36,22 @@ class Reference:
     def __init__(self, model: nn.Module, windows: list[list[int]]) -> None:
         ids = [torch.tensor(window, device=DEVICE) for window in windows]
         self.targets = torch.cat([window[1:] for window in ids])
-        self.hidden = torch.cat([model.model(window[None, :-1], use_cache=False)[0][0] for window in ids])
+        self.hidden = torch.cat([model.base_model(window[None, :-1], use_cache=False)[0][0] for window in ids])
         self.head = model.lm_head.weight.detach()
+        self.divisor = getattr(model.config, "logits_scaling", 1)
+        self.cap = getattr(model.config, "final_logit_softcapping", None)
         self.shape = (len(self.hidden), len(self.head))
 
     def __getitem__(self, positions: slice) -> Tensor:
-        return self.hidden[positions] @ self.head.T
+        logits = (self.hidden[positions] / self.divisor) @ self.head.T
+        return self.cap * (logits / self.cap).tanh() if self.cap else logits
 
 
 def load_pretrained(folder: Path) -> nn.Module:
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(DEVICE).eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # the default leaves the cap out
+    return model.to(DEVICE).eval()
 
 
 def token_scales(values: Tensor) -> Tensor:

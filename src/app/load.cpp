@@ -58,12 +58,10 @@ int longest_context(const ModelConfig& config, const ModelOptions& options) {
 }
 
 int choose_model_len(const ModelConfig& config, const ModelOptions& options) {
-  // LongRoPE's factors for a longer context cost some accuracy in a short one, so they must be asked for.
-  if (!options.max_model_len && config.rope.type == RopeConfig::longrope) {
-    return std::min(longest_context(config, options), config.rope.original_max_positions);
-  }
   if (!options.max_model_len || options.max_model_len == ModelOptions::kLongestThatFits) {
-    return longest_context(config, options);
+    const int longest = longest_context(config, options);
+    // LongRoPE's factors for a longer context cost some accuracy in a short one, so they must be asked for.
+    return config.rope.type == RopeConfig::longrope ? std::min(longest, config.rope.original_max_positions) : longest;
   }
   const int length = *options.max_model_len;
   if (length > config.max_positions && !options.allow_long_max_model_len) {

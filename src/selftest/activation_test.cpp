@@ -1,4 +1,7 @@
 #include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <numeric>
 #include <vector>
 
 #include "selftest/fixture.h"
@@ -142,6 +145,106 @@ TEST_P(Ops, AddNorm) {
       }
     }
   }
+}
+
+TEST_P(Ops, AddNormAsLayerNorm) {
+  constexpr float kEps = 0.02F;
+  if (!has(Feature::layer_norm, [&] { backend().add_norm({.bias = &kEps}); })) return;
+  for (const auto [tokens, width] : sizes(gpu())) {
+    const Matrix weight = random_.matrix(1, width, DType::f32, 0.4, 1);
+    const Matrix bias = random_.matrix(1, width, DType::f32, 0.4);
+    const Matrix delta = random_.matrix(tokens, width, dtype(), 0.3, 3);
+    Matrix before = random_.matrix(tokens, width, dtype(), 0.3, 2);
+    if (tokens > 2) before[1][width - 1] = kNan;
+    Matrix want = before;
+    for (size_t i = 0; i < want.values.size(); ++i) want.values[i] += delta.values[i];
+    round_all(want.values, dtype());
+    for (int token = 0; token < tokens; ++token) {
+      const Row row = want[token];
+      const double mean = std::reduce(row.begin(), row.end()) / width;
+      for (double& value : row) value -= mean;
+      rms_norm(row, weight.values, kEps);
+      for (int i = 0; i < width; ++i) row[i] += bias.values[i];
+    }
+    for (const ActFormat format : {ActFormat{}, kTokenFormat}) {
+      Device device(backend());
+      const Activation out = device.output(tokens, width, dtype(), format);
+      device->add_norm({.delta = device.input(delta, dtype()), .residual = device.input(before, dtype()), .weight = device.input(weight, DType::f32).as<float>(), .eps = kEps, .out = out, .bias = device.input(bias, DType::f32).as<float>()});
+      device.expect(label(want, format), out, want, tolerance(dtype()));
+    }
+  }
+}
+
+TEST_P(Ops, AddNormNormalizesTheDelta) {
+  constexpr float kEps = 0.02F;
+  if (!has(Feature::delta_norm, [&] { backend().add_norm({.delta_weight = &kEps}); })) return;
+  for (const auto [tokens, width] : sizes(gpu())) {
+    const Matrix weight = random_.matrix(1, width, DType::f32, 0.4, 1);
+    const Matrix delta_weight = random_.matrix(1, width, DType::f32, 0.4, 2);
+    const Matrix delta = random_.matrix(tokens, width, dtype(), 0.2);
+    const Matrix before = activations(random_, tokens, width, dtype());
+    Matrix after = delta;
+    for (int token = 0; token < tokens; ++token) rms_norm(after[token], delta_weight.values, kEps);
+    for (size_t i = 0; i < after.values.size(); ++i) after.values[i] += before.values[i];
+    Matrix want = after;
+    for (int token = 0; token < tokens; ++token) rms_norm(want[token], weight.values, kEps);
+
+    Device device(backend());
+    const Tensor residual = device.output(tokens, width, dtype());
+    device.write(residual, before);
+    const Activation out = device.output(tokens, width, dtype(), {});
+    device->add_norm({.delta = device.input(delta, dtype()), .residual = residual, .weight = device.input(weight, DType::f32).as<float>(), .eps = kEps, .out = out, .delta_weight = device.input(delta_weight, DType::f32).as<float>()});
+    device.expect(label(want, {}) + " residual", {.values = residual}, after, tolerance(dtype()));
+    device.expect(label(want, {}), out, want, tolerance(dtype()));
+  }
+}
+
+double apply(Nonlinearity function, double x) {
+  switch (function) {
+    case Nonlinearity::silu: return x / (1 + std::exp(-x));
+    case Nonlinearity::relu: return x < 0 ? 0 : x;
+    case Nonlinearity::gelu: return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2;
+    default: return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+  }
+}
+
+TEST_P(Ops, Activate) {
+  if (!has(Feature::activate, [&] { backend().activate({}); })) return;
+  constexpr int kTokens = 4;
+  constexpr int kWidth = 200;
+  for (const bool gated : {false, true}) {
+    Matrix in = random_.matrix(kTokens, gated ? 2 * kWidth : kWidth, dtype(), 2);
+    in[0][1] = -200;  // exp overflows
+    in[1][2] = 200;
+    in[2][3] = kNan;
+    using enum Nonlinearity;
+    for (const Nonlinearity function : {silu, relu, gelu, gelu_tanh}) {
+      Matrix want(kTokens, kWidth);
+      for (int token = 0; token < kTokens; ++token) {
+        for (int i = 0; i < kWidth; ++i) want[token][i] = apply(function, in[token][i]) * (gated ? in[token][kWidth + i] : 1);
+      }
+      for (const ActFormat format : kFormats) {
+        Device device(backend());
+        const Activation out = device.output(kTokens, kWidth, dtype(), format);
+        device->activate({device.input(in, dtype()), function, gated, out});
+        device.expect(fmt::format("function {}, gated {}: {}", static_cast<int>(function), gated, label(want, format)), out, want, tolerance(dtype()));
+      }
+    }
+  }
+}
+
+TEST_P(UntypedOps, CapLogits) {
+  if (!has(Feature::cap_logits, [&] { backend().cap_logits({}); })) return;
+  constexpr float kCap = 30;
+  Matrix logits = random_.matrix(3, 259, DType::f32, 20);
+  logits[0][0] = -1e30;
+  logits[1][258] = kNan;
+  Device device(backend());
+  const Tensor out = device.output(logits.rows, logits.cols, DType::f32);
+  device.write(out, logits);
+  device->cap_logits({out, kCap});
+  for (double& value : logits.values) value = kCap * std::tanh(value / kCap);
+  device.expect("capped", {.values = out}, logits, tolerance(DType::f32), 1);
 }
 
 TEST_P(Ops, SiluMul) {

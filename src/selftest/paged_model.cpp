@@ -24,13 +24,15 @@ PagedModel::PagedModel(Backend& backend, const PagedOptions& options, const std:
       kv_width_(int64_t{layer_.kv_heads} * layer_.head_size),
       q_width_(int64_t{layer_.heads} * layer_.head_size),
       scoring_{static_cast<float>(options.sharpness / std::sqrt(layer_.head_size)), options.soft_cap},
-      frequencies_(layer_.head_size / 2),
+      frequencies_((options.rotated != 0 ? options.rotated : layer_.head_size) / 2),
       key_offsets_(1, kv_width_),
       sequences_(capacities.size()) {
-  for (int i = 0; options.rotate && i < layer_.head_size / 2; ++i) {
+  for (int i = 0; options.rotate && i < std::ssize(frequencies_); ++i) {
     frequencies_[i] = std::pow(10000.0F, -2.0F * static_cast<float>(i) / static_cast<float>(layer_.head_size));
   }
   rope_ = {.layer = layer_, .frequencies = device_.array(frequencies_), .eps = kEps, .mix = options.mix};
+  rope_.rotated = options.rotated;
+  rope_.q_gain = options.q_gain;
   if (options.norm) {
     q_norm_ = random_.matrix(1, layer_.head_size, DType::f32, 0.2, 1.1);
     k_norm_ = random_.matrix(1, layer_.head_size, DType::f32, 0.15, 0.9);
@@ -256,6 +258,7 @@ void PagedModel::load(const Step& step, const std::vector<Work>& work) {
         std::ranges::copy(query, input.begin() + head * layer_.head_size);
         rms_norm(query, q_norm_.values, kEps);
         rotate(query, frequencies_, position);
+        for (double& value : query.first(options_.rotated)) value *= options_.q_gain;
         if (options_.mix) mix(query);
       }
     });

@@ -33,6 +33,8 @@ struct PagedOptions {
   std::optional<double> sinks;  // their mean
   // For batch-invariant mode, by row. A token's inputs then depend on its row and position alone.
   std::vector<int> prompt_lengths;
+  int rotated = 0;  // as in RopeStoreArgs
+  float q_gain = 1;
 };
 
 // One attention layer on a device, beside a float64 copy of what its cache must hold.

@@ -27,6 +27,15 @@ TEST_P(Ops, RopeStoreRotatesAndNormalizes) {
   }
 }
 
+TEST_P(Ops, RopeStoreTurnsPartOfAHead) {
+  if (!has(Feature::partial_rope, [&] { backend().rope_store({.rotated = 2}); })) return;
+  const std::vector<Shape> shapes = {{0, 5}, {20, 1}};
+  for (const AttentionDesc& desc : layers(backend(), dtype())) {
+    run(backend(), "most", {.layer = desc, .rotate = true, .rotated = desc.head_size * 3 / 4, .q_gain = 1.25F}, shapes);
+    run(backend(), "few", {.layer = desc, .rotate = true, .norm = true, .key_offsets = true, .mix = true, .sinks = 2, .rotated = 6}, shapes);
+  }
+}
+
 // A GPU's block then takes several tokens, and the last block fewer.
 TEST_P(Ops, RopeStoreManyTokens) {
   for (const int tokens : {gpu() ? 301 : 9, gpu() ? 1022 : 30}) {

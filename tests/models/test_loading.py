@@ -117,7 +117,7 @@ def test_F7_an_unusable_scale_fails_the_load(quire, model, scale, value):
     ("config", "named"),
     [
         ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "MambaForCausalLM"),
-        ({"hidden_act": "relu"}, "relu"),
+        ({"hidden_act": "mish"}, "mish"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
     ],
 )

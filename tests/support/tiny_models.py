@@ -50,6 +50,8 @@ FAMILIES = {
 }
 # Attention is peaked, as in a trained model, and no two fused matrices suit one scale.
 GAINS = {"q_proj": 2.0, "q_norm": 2.0, "v_proj": 0.6, "o_proj": 0.7, "up_proj": 0.6, "lm_head": 1.5}
+GAINS |= {"qkv_proj": 1.4, "c_attn": 1.4}
+EMBEDDINGS = ("embed_tokens", "embed_positions", "wte", "wpe")
 
 
 @dataclass
@@ -110,8 +112,11 @@ class TinyModel:
 
 
 def tiny_model(family, **changes):
+    return random_model(COMMON | FAMILIES[family] | changes)
+
+
+def random_model(config):
     """The names and shapes are those that Transformers gives the config."""
-    config = COMMON | FAMILIES[family] | changes
     with torch.device("meta"):
         # Transformers edits the dictionaries that it is given.
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(config))))
@@ -122,9 +127,9 @@ def tiny_model(family, **changes):
         module, kind = name.split(".")[-2:]
         if kind == "bias":
             values = 0.2 * noise
-        elif module.endswith("norm"):
-            values = 1 + 0.2 * noise
+        elif parameter.dim() == 1:
+            values = (0 if config["model_type"].startswith("gemma") else 1) + 0.2 * noise
         else:
-            values = noise * (0.25 if module == "embed_tokens" else parameter.shape[1] ** -0.5)
+            values = noise * (0.25 if module in EMBEDDINGS else parameter.shape[1] ** -0.5)
         tensors[name] = (values * GAINS.get(module, 1)).bfloat16()
     return TinyModel(config, tensors)
