@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes FP8 checkpoints with one quantizer's own library, and records how far that library's run is from float32.
+"""Writes checkpoints with one quantizer's own library, and records how far that library's run is from float32.
 
 Run it in an environment that has the library. formats.py then measures Quire on the same folder.
 """
@@ -84,7 +84,6 @@ def pad_partial_groups() -> None:
 
 
 def llm_compressor(job: Job, scheme: str, kv: bool = False) -> nn.Module:
-    from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
     pad_partial_groups()
@@ -94,13 +93,46 @@ def llm_compressor(job: Job, scheme: str, kv: bool = False) -> nn.Module:
         recipe = QuantizationModifier(config_groups={"group_0": group}, ignore=["lm_head"])
     else:
         recipe = QuantizationModifier(targets="Linear", scheme=scheme, ignore=["lm_head"], kv_cache_scheme=cache_scheme)
+    return run_recipe(job, recipe, calibrate=scheme == "FP8")
+
+
+def llm_compressor_integers(job: Job, weights: dict[str, Any], inputs: dict[str, Any] | None = None) -> nn.Module:
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    recipe = QuantizationModifier(config_groups={"group_0": group}, ignore=["lm_head"])
+    return run_recipe(job, recipe, calibrate=inputs is not None and not inputs["dynamic"])
+
+
+def run_recipe(job: Job, recipe: Any, calibrate: bool) -> nn.Module:
+    from llmcompressor import oneshot
+
     model = job.model()
-    data = {"dataset": DataLoader(job.batches(), batch_size=None), "pipeline": "basic"} if scheme == "FP8" else {}
+    data = {"dataset": DataLoader(job.batches(), batch_size=None), "pipeline": "basic"} if calibrate else {}
     oneshot(model=model, processor=AutoTokenizer.from_pretrained(job.original), recipe=recipe, **data)
     model.save_pretrained(job.out, save_compressed=True)
     model = load_16_bits(job.out)
     model(job.batches()[0]["input_ids"][:, :1])  # the first call unpacks the weights
     return model
+
+
+def auto_round(job: Job, export: str, **options: Any) -> nn.Module:
+    """Rounds to nearest. The model that it exports stands for the export, which needs another library to load."""
+    from auto_round import AutoRound
+
+    quantizer = AutoRound(str(job.original), iters=0, disable_opt_rtn=True, device_map=DEVICE, **options)
+    simulated = copy.deepcopy(quantizer.quantize()[0]).to(DEVICE)
+    quantizer.save_quantized(str(job.out), format=export)
+    return simulated
+
+
+def gptq_model(job: Job, **options: Any) -> nn.Module:
+    from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+
+    model = GPTQModel.load(str(job.original), QuantizeConfig(act_group_aware=False, offload_to_disk=False, **options))
+    model.quantize([{"input_ids": window, "attention_mask": [1] * len(window)} for window in job.calibration])
+    model.save(str(job.out))
+    return GPTQModel.load(str(job.out), backend=BACKEND.TORCH, device=DEVICE, dtype=torch.bfloat16).model
 
 
 def model_optimizer(job: Job, preset: str, kv: bool = False) -> nn.Module:
@@ -161,6 +193,11 @@ def fine_grained(job: Job) -> nn.Module:
     return model
 
 
+INT8_CHANNEL = {"num_bits": 8, "strategy": "channel"}
+INT8_TOKEN = {"num_bits": 8, "strategy": "token", "dynamic": True}
+INT8_STATIC = {"num_bits": 8, "strategy": "tensor", "dynamic": False}
+ZEROS = {"symmetric": False}
+
 # By the library's package. A name that ends in -kv is run with an FP8 cache.
 FORMATS: dict[str, dict[str, Callable[[Job], nn.Module]]] = {
     "llmcompressor": {
@@ -169,7 +206,18 @@ FORMATS: dict[str, dict[str, Callable[[Job], nn.Module]]] = {
         "compressed-channel": partial(llm_compressor, scheme="FP8_DYNAMIC"),
         "compressed-weights": partial(llm_compressor, scheme="weights"),
         "compressed-block": partial(llm_compressor, scheme="FP8_BLOCK"),
+        "compressed-w4a16": partial(llm_compressor_integers, weights={"num_bits": 4, "group_size": 64}),
+        "compressed-w4a16-zeros": partial(llm_compressor_integers, weights={"num_bits": 4, "group_size": 32} | ZEROS),
+        "compressed-w8a16": partial(llm_compressor_integers, weights=INT8_CHANNEL),
+        "compressed-w8a8-token": partial(llm_compressor_integers, weights=INT8_CHANNEL, inputs=INT8_TOKEN),
+        "compressed-w8a8-token-zeros": partial(llm_compressor_integers, weights=INT8_CHANNEL, inputs=INT8_TOKEN | ZEROS),
+        "compressed-w8a8-static-zeros": partial(llm_compressor_integers, weights=INT8_CHANNEL, inputs=INT8_STATIC | ZEROS),
     },
+    "auto-round": {
+        "gptq": partial(auto_round, export="auto_gptq", scheme="W4A16", group_size=64),
+        "awq": partial(auto_round, export="auto_awq", scheme="W4A16", group_size=32, sym=False),
+    },
+    "gptqmodel": {"gptq-order-zeros": partial(gptq_model, bits=4, group_size=64, desc_act=True, sym=False)},
     "nvidia-modelopt": {
         "modelopt-tensor-kv": partial(model_optimizer, preset="FP8_DEFAULT_CFG", kv=True),
         "modelopt-channel": partial(model_optimizer, preset="FP8_PER_CHANNEL_PER_TOKEN_CFG"),

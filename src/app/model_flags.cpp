@@ -49,7 +49,11 @@ void add_numerics(FlagParser& parser, ModelOptions& model) {
                                                                    {"fp8", "fp8"},
                                                                    {"compressed-tensors", "compressed-tensors"},
                                                                    {"modelopt", "modelopt"},
-                                                                   {"quark", "quark"}});
+                                                                   {"quark", "quark"},
+{"gptq", "gptq"},
+{"gptq_marlin", "gptq"},
+{"awq", "awq"},
+{"awq_marlin", "awq"}});
             });
   group.add("--kv-cache-dtype", "TYPE", "auto, fp8, fp8_e5m2, bfloat16 or float16 (auto)", [&model](Text value) {
     model.kv_cache_dtype = parse_choice<Type>(

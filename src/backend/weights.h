@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/integers.h"
 #include "backend/memory.h"
 #include "base/tensor.h"
 
@@ -12,7 +13,12 @@
 namespace quire {
 
 // Every scale multiplies on dequantization: real = stored * scale.
-enum class WeightFormat : uint8_t { wide, fp8_tensor, fp8_channel, fp8_block };
+enum class WeightFormat : uint8_t { wide, fp8_tensor, fp8_channel, fp8_block, int4, int8 };
+
+// 0 for floating-point weights.
+constexpr int integer_bits(WeightFormat format) {
+  return format == WeightFormat::int4 ? 4 : format == WeightFormat::int8 ? 8 : 0;
+}
 
 // The side of fp8_block's squares, and the length of fp8_group's runs. The last of either may be cut short.
 inline constexpr int kScaleGroup = 128;
@@ -49,6 +55,9 @@ struct LayerDesc {
   WeightFormat weights = WeightFormat::wide;
   ActFormat input;     // what the checkpoint asks for; wide if the weights are, and for FP8 weights alone
   bool gated = false;  // for `gated_linear`: the first half of the outputs is the gate
+  // Of integer weights, whose `input` is wide.
+  Groups groups;
+  Int8Input int8_input;
 };
 
 struct Choice {
@@ -67,10 +76,14 @@ struct WeightPart {
   Tensor values;
   std::vector<float> scales;  // E4M3 only: one, one a row, or [ceil(rows / 128), ceil(cols / 128)] for fp8_block
   Tensor bias;                // [1, rows] of any wide type, or empty
+  IntegerMatrix integers;     // in place of `values` and `scales`
+
+  int64_t outputs() const { return integers ? integers.outputs : values.rows; }
 };
 
 // The matrices that are fused into one layer, in order of output. Each keeps its own scales, and its blocks start at
-// its own first row. In an fp8_channel layer a part may have a single scale.
+// its own first row. In an fp8_channel layer a part may have a single scale. Integer parts have the same order of
+// inputs, and some may be symmetric in a layer with zero points.
 using WeightShard = std::span<const WeightPart>;
 
 // The layout of the buffers is the back end's own business.
@@ -80,6 +93,8 @@ struct PackedWeight {
   Buffer scales;
   Buffer bias;
   bool one_scale = false;  // all of `scales` are the same
+  Buffer zeros;
+  Buffer order;
 };
 
 }  // namespace quire

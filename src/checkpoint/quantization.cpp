@@ -2,7 +2,6 @@
 
 #include <optional>
 
-#include "base/error.h"
 #include "checkpoint/dialects/dialects.h"
 #include "checkpoint/files.h"
 
@@ -11,7 +10,7 @@ namespace {
 
 using namespace checkpoint;
 
-constexpr std::string_view kSupported = "the methods are fp8, compressed-tensors, modelopt and quark, all in FP8";
+constexpr std::string_view kSupported = "the methods are fp8, compressed-tensors, modelopt, quark, gptq and awq";
 
 Declaration read_config(const Json& json) {
   const Json method = json["quant_method"];
@@ -20,6 +19,8 @@ Declaration read_config(const Json& json) {
   if (name == "compressed-tensors" || name == "compressed_tensors") return read_compressed_tensors(json);
   if (name == "modelopt") return read_modelopt(json);
   if (name == "quark") return read_quark(json);
+  if (name == "gptq") return read_gptq(json);
+  if (name == "awq") return read_awq(json);
   (method ? method : json).refuse(kSupported);
 }
 
@@ -29,7 +30,8 @@ std::optional<Declaration> detect(const std::filesystem::path& folder, std::stri
   if (const auto file = folder / "hf_quant_config.json"; is_file(file)) return read_modelopt(Json::read(file));
   if (!json["compression_config"].empty()) return read_config(json["compression_config"]);
   if (const auto file = folder / "quantize_config.json"; is_file(file)) {
-    fail("{} declares gptq quantization, which is not supported: {}", file.string(), kSupported);
+    const Json settings = Json::read(file);
+    return settings["quant_method"] ? read_config(settings) : read_gptq(settings);
   }
   return {};
 }

@@ -11,16 +11,30 @@ namespace checkpoint {
 struct Declaration;
 }
 
-// How one linear module is stored. Without FP8 weights, `input` is `none` too.
+// How one linear module is stored. Without quantized weights, `input` is `none` too.
 struct QuantScheme {
-  // One scale, one a row, or one for each square of kBlock.
-  enum class Weights : uint8_t { none, fp8_tensor, fp8_channel, fp8_block };
+  // One scale, one a row, or one for each square of kBlock; or as `integers` says.
+  enum class Weights : uint8_t { none, fp8_tensor, fp8_channel, fp8_block, integer };
   // From the coarsest to the most exact. A static scale is stored; a group is kBlock channels of a token.
   enum class Input : uint8_t { static_tensor, dynamic_token, dynamic_group, none };
   static constexpr int kBlock = 128;
 
+  struct Integers {
+    // The last two are compressed-tensors' pack-quantized and int-quantized.
+    enum class Layout : uint8_t { gptq, gptq_v1, awq, rows, bytes };
+    Layout layout = Layout::rows;
+    int bits = 0;
+    int group = 0;  // 0: a whole channel
+    bool symmetric = true;
+    bool reordered = false;  // a tensor gives each input's group
+    bool symmetric_input = true;
+
+    bool operator==(const Integers&) const = default;
+  };
+
   Weights weights = Weights::none;
-  Input input = Input::none;
+  Input input = Input::none;  // INT8 for integer weights, and else FP8
+  Integers integers;
 
   bool quantized() const { return weights != Weights::none; }
   bool operator==(const QuantScheme&) const = default;
@@ -34,7 +48,7 @@ class Quantization {
   // Refuses by name every method, scheme, sparsity and transform that Quire cannot run.
   static Quantization read(const std::filesystem::path& folder, std::string_view hf_overrides = {});
 
-  // "fp8", "compressed-tensors", "modelopt", "quark", or empty.
+  // "fp8", "compressed-tensors", "modelopt", "quark", "gptq", "awq", or empty.
   std::string_view method() const;
 
   // Whether `--quantization flag` suits the checkpoint: the flag is empty, names its method, or is "fp8" for one that

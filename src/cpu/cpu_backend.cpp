@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "cpu/integer_panels.h"
 #include "cpu/linear.h"
 #include "cpu/rules.h"
 #include "cpu/sampler.h"
@@ -127,10 +128,14 @@ class CpuBackend final : public Backend {
     if (layer.gated && layer.outputs % 2 != 0) {
       fail("a gated layer needs an even number of outputs, not {}", layer.outputs);
     }
+    const int bits = integer_bits(layer.weights);
+    if (bits != 0) check_integer_layer(layer);
+    if (bits == 0 && layer.int8_input.kind != Int8Input::none) fail("a layer with INT8 inputs needs integer weights");
+    const std::string type = bits != 0 ? fmt::format("int{}", bits) : fmt::format("{}", wide ? layer.dtype : DType::e4m3);
     return {.layer = layer,
             .input = layer.input,
             .bytes = Linear::packed_bytes(layer),
-            .kernel = fmt::format("{} {} panels{}", set_.name, wide ? layer.dtype : DType::e4m3,
+            .kernel = fmt::format("{} {} panels{}", set_.name, type,
                                   layer.weights == WeightFormat::fp8_block ? " with block scales" : "")};
   }
 

@@ -33,6 +33,31 @@ struct RowScales {
   int64_t group_stride = 0;
 };
 
+// A panel of integers is [inputs / P, kPanel] words of P codes, with its inputs in the order of their groups. Codes and
+// zero points are signed: the stored ones less the middle code.
+struct IntegerPanel {
+  int bits = 0;
+  int64_t group_size = 0;
+  int64_t groups = 0;
+  const void* scales = nullptr;  // [groups, kPanel]
+  DType scale_type = DType::f32;
+  const int8_t* zeros = nullptr;      // [groups, kPanel], or null
+  const float* input_sums = nullptr;  // [rows, groups]
+};
+
+// The lowest bit of a word's code for `input`. Even inputs fill the low half, so that one shift brings a pair in place.
+[[gnu::always_inline]] constexpr int code_place(int bits, int input) { return input % 2 * 16 + input / 2 * bits; }
+
+// A row of input, as a panel of integers takes it.
+struct IntegerRow {
+  Tensor in;
+  const int32_t* order = nullptr;  // or null
+  Int8Input rounding;              // `out` gets q - zero, which bfloat16 holds exactly
+  int64_t group_size = 0;
+  Tensor out;
+  float* sums = nullptr;  // of each group of `out`
+};
+
 // out = (in * row_scales) (panel * scales) + bias, for up to kBlockRows rows.
 struct PanelProduct {
   Tensor in;             // float32, or bfloat16 for a paired layout if the kernels have `bf16_dot`
@@ -45,6 +70,8 @@ struct PanelProduct {
   bool gated = false;             // `out` gets silu(gate) * up
   int64_t first_output = 0;
   Tensor out;  // whole rows
+  // In place of `weight_type` and `scales`. The row scales are then one a row, or null.
+  IntegerPanel integers;
 };
 
 // A sequence's queries for one KV head are numbered token * (heads / kv_heads) + head in the group.
@@ -90,6 +117,8 @@ struct Kernels {
   void (*cap_logits)(const CapLogitsArgs& args, int64_t row);
   void (*rope_store)(const RopeStoreArgs& args, int64_t token);
   void (*multiply_panel)(const PanelProduct& product, Scratch& scratch);
+  void (*multiply_integers)(const PanelProduct& product, Scratch& scratch);
+  float (*prepare_row)(const IntegerRow& row);  // returns the row's scale
 
   float (*largest)(const float* values, int64_t count);  // NaN if any is
   // The sum of exp((value - peak) / temperature), where no value is above `peak`.

@@ -1,14 +1,18 @@
 #include "cpu/linear.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <vector>
 
 #include "base/error.h"
+#include "cpu/integer_panels.h"
 
 namespace quire::cpu {
 namespace {
+
+bool is_integer(const LayerDesc& layer) { return integer_bits(layer.weights) != 0; }
 
 DType weight_type(const LayerDesc& layer) { return layer.weights == WeightFormat::wide ? layer.dtype : DType::e4m3; }
 
@@ -18,10 +22,14 @@ bool fits_bf16(DType type) { return type == DType::bf16 || type == DType::e4m3; 
 
 // What the kernel takes as input.
 DType operand_type(const Kernels& kernels, const LayerDesc& layer) {
-  return kernels.bf16_dot && fits_bf16(weight_type(layer)) && fits_bf16(input_type(layer)) ? DType::bf16 : DType::f32;
+  const bool weights_fit = is_integer(layer) || fits_bf16(weight_type(layer));
+  const bool input_fits = layer.int8_input.kind != Int8Input::none || fits_bf16(input_type(layer));
+  return kernels.bf16_dot && weights_fit && input_fits ? DType::bf16 : DType::f32;
 }
 
-int64_t panel_bytes(const LayerDesc& layer) { return layer.inputs * kPanel * size_of(weight_type(layer)); }
+int64_t panel_bytes(const LayerDesc& layer) {
+  return is_integer(layer) ? IntegerPanelBytes(layer).codes : layer.inputs * kPanel * size_of(weight_type(layer));
+}
 
 // Every output has its own copy of its blocks' scales, so that a part may start anywhere in a panel.
 int64_t scales_per_output(const LayerDesc& layer) {
@@ -29,7 +37,13 @@ int64_t scales_per_output(const LayerDesc& layer) {
   return layer.weights == WeightFormat::fp8_block ? ceil_div(layer.inputs, kScaleGroup) : 1;
 }
 
-int64_t panel_scale_bytes(const LayerDesc& layer) { return scales_per_output(layer) * kPanel * size_of(DType::f32); }
+int64_t panel_scale_bytes(const LayerDesc& layer) {
+  return is_integer(layer) ? IntegerPanelBytes(layer).scales : scales_per_output(layer) * kPanel * size_of(DType::f32);
+}
+
+int64_t panel_zero_bytes(const LayerDesc& layer) { return is_integer(layer) ? IntegerPanelBytes(layer).zeros : 0; }
+
+int64_t order_bytes(const LayerDesc& layer) { return layer.groups.reordered ? layer.inputs * size_of(DType::i32) : 0; }
 
 float* panel_scales(const PackedWeight& packed, int64_t panel) {
   return packed.scales.as<float>() + panel * scales_per_output(packed.choice.layer) * kPanel;
@@ -60,9 +74,16 @@ RowScales input_scales(const Activation& in, int64_t row) {
 void check_shard(const LayerDesc& layer, WeightShard shard) {
   int64_t outputs = 0;
   for (const WeightPart& part : shard) {
-    QUIRE_CHECK(part.values.cols == layer.inputs);
-    QUIRE_CHECK(!part.bias || part.bias.count() == part.values.rows);
-    if (part.values.dtype != DType::e4m3) {
+    QUIRE_CHECK(part.integers.bits == integer_bits(layer.weights));
+    QUIRE_CHECK(part.integers || part.values.cols == layer.inputs);
+    QUIRE_CHECK(!part.bias || part.bias.count() == part.outputs());
+    if (const IntegerMatrix& matrix = part.integers) {
+      QUIRE_CHECK(matrix.codes.bytes() * 8 == matrix.outputs * layer.inputs * matrix.bits);
+      QUIRE_CHECK(matrix.scales.count() == matrix.outputs * group_count(layer));
+      QUIRE_CHECK(!matrix.zeros || layer.groups.zeros);
+      QUIRE_CHECK(std::ssize(matrix.order) == (layer.groups.reordered ? layer.inputs : 0));
+      QUIRE_CHECK(std::ranges::equal(matrix.order, shard[0].integers.order));
+    } else if (part.values.dtype != DType::e4m3) {
       QUIRE_CHECK(layer.weights == WeightFormat::wide || layer.weights == WeightFormat::fp8_channel);
     } else if (layer.weights == WeightFormat::fp8_block) {
       QUIRE_CHECK(std::ssize(part.scales) == ceil_div(part.values.rows, kScaleGroup) * scales_per_output(layer));
@@ -70,7 +91,7 @@ void check_shard(const LayerDesc& layer, WeightShard shard) {
       QUIRE_CHECK(layer.weights != WeightFormat::wide);
       QUIRE_CHECK(part.scales.size() == 1 || std::ssize(part.scales) == part.values.rows);
     }
-    outputs += part.values.rows;
+    outputs += part.outputs();
   }
   QUIRE_CHECK(outputs == layer.outputs);
 }
@@ -95,15 +116,20 @@ void pack_panel(const Kernels& kernels, WeightShard shard, int64_t index, const 
   const DType type = weight_type(layer);
   std::byte* panel = packed.values.as<std::byte>() + index * panel_bytes(layer);
   std::vector<std::byte> converted(layer.inputs * size_of(type));
+  std::array<IntegerColumn, kPanel> integers;
   if (output_at(layer, index, kPanel - 1) < 0) std::memset(panel, 0, panel_bytes(layer));
 
   for (int64_t col = 0; col < kPanel; ++col) {
     int64_t row = output_at(layer, index, col);
     if (row < 0) continue;
     auto part = shard.begin();
-    for (; row >= part->values.rows; ++part) row -= part->values.rows;
+    for (; row >= part->outputs(); ++part) row -= part->outputs();
     if (const Tensor& bias = part->bias) {
       to_floats(bias.as<std::byte>() + row * size_of(bias.dtype), bias.dtype, {panel_bias(packed, index) + col, 1});
+    }
+    if (part->integers) {
+      integers[col] = {&part->integers, row};
+      continue;
     }
     const Tensor source = part->values.slice(row, 1);
     if (type == DType::e4m3) {
@@ -122,12 +148,13 @@ void pack_panel(const Kernels& kernels, WeightShard shard, int64_t index, const 
     const std::byte* values = source.dtype == type ? source.as<std::byte>() : converted.data();
     (type == DType::f32 || type == DType::bf16 ? spread<4> : spread<2>)(values, std::ssize(converted), panel, col);
   }
+  if (is_integer(layer)) pack_integer_panel(integers, index, packed);
 }
 
 }  // namespace
 
 int64_t Linear::packed_bytes(const LayerDesc& layer) {
-  return ceil_div(layer.outputs, kPanel) * (panel_bytes(layer) + panel_scale_bytes(layer));
+  return ceil_div(layer.outputs, kPanel) * (panel_bytes(layer) + panel_scale_bytes(layer) + panel_zero_bytes(layer)) + order_bytes(layer);
 }
 
 PackedWeight Linear::pack(const Choice& choice, WeightShard shard, FunctionRef<Buffer(int64_t bytes)> allocate) {
@@ -143,6 +170,11 @@ PackedWeight Linear::pack(const Choice& choice, WeightShard shard, FunctionRef<B
   PackedWeight packed = {.choice = choice, .values = allocate(panels * panel_bytes(layer))};
   prefer_huge_pages(packed.values);
   if (layer.weights != WeightFormat::wide) packed.scales = zeros(panels * panel_scale_bytes(layer));
+  if (layer.groups.zeros) packed.zeros = allocate(panels * panel_zero_bytes(layer));
+  if (layer.groups.reordered) {
+    packed.order = allocate(order_bytes(layer));
+    std::ranges::copy(shard[0].integers.order, packed.order.as<int32_t>());
+  }
   if (std::ranges::any_of(shard, [](const WeightPart& part) { return static_cast<bool>(part.bias); })) {
     packed.bias = zeros(panels * kPanel * size_of(DType::f32));
   }
@@ -150,9 +182,35 @@ PackedWeight Linear::pack(const Choice& choice, WeightShard shard, FunctionRef<B
                          [&](int64_t index, int /*worker*/) { pack_panel(workers_.kernels, shard, index, packed); });
 
   const DType operand = operand_type(workers_.kernels, layer);
-  const int64_t room = operand == input_type(layer) ? 0 : kPassRows * layer.inputs * size_of(operand);
-  if (room > converted_.bytes()) converted_ = reserve(room);
+  const auto grow = [](Buffer& buffer, int64_t row_bytes) {
+    if (kPassRows * row_bytes > buffer.bytes()) buffer = reserve(kPassRows * row_bytes);
+  };
+  if (operand != input_type(layer) || is_integer(layer)) grow(converted_, layer.inputs * size_of(operand));
+  if (is_integer(layer)) {
+    grow(input_sums_, group_count(layer) * size_of(DType::f32));
+    grow(row_scales_, size_of(DType::f32));
+  }
   return packed;
+}
+
+Tensor Linear::prepare(const PackedWeight& weight, const Tensor& in) {
+  const Kernels& kernels = workers_.kernels;
+  const LayerDesc& layer = weight.choice.layer;
+  const DType operand = operand_type(kernels, layer);
+  if (in.dtype == operand && !is_integer(layer)) return in;
+  const Tensor copy = converted_.view(operand, in.rows, in.cols);
+  workers_.for_rows(in.rows, in.cols, [&](int64_t row) {
+    if (!is_integer(layer)) {
+      return kernels.convert(in.slice(row, 1).data, in.dtype, copy.slice(row, 1).data, operand, in.cols);
+    }
+    row_scales_.as<float>()[row] = kernels.prepare_row({.in = in.slice(row, 1),
+                                                        .order = weight.order.as<int32_t>(),
+                                                        .rounding = layer.int8_input,
+                                                        .group_size = layer.groups.size,
+                                                        .out = copy.slice(row, 1),
+                                                        .sums = input_sums_.as<float>() + row * group_count(layer)});
+  });
+  return copy;
 }
 
 void Linear::run(const LinearArgs& args) {
@@ -163,18 +221,10 @@ void Linear::run(const LinearArgs& args) {
   QUIRE_CHECK(values.dtype == input_type(layer) && values.cols == layer.inputs);
   const int64_t halves = layer.gated ? 2 : 1;
   QUIRE_CHECK(args.out.cols * halves == layer.outputs);
-  const DType operand = operand_type(kernels, layer);
   const int64_t panels = ceil_div(layer.outputs, kPanel);
 
   for (int64_t pass = 0; pass < values.rows; pass += kPassRows) {
-    Tensor in = values.slice(pass, std::min(kPassRows, values.rows - pass));
-    if (in.dtype != operand) {
-      const Tensor copy = converted_.view(operand, in.rows, in.cols);
-      workers_.for_rows(in.rows, in.cols, [&](int64_t row) {
-        kernels.convert(in.slice(row, 1).data, in.dtype, copy.slice(row, 1).data, operand, in.cols);
-      });
-      in = copy;
-    }
+    const Tensor in = prepare(weight, values.slice(pass, std::min(kPassRows, values.rows - pass)));
 
     // Panels go fastest, so that a block of input stays in each core's cache.
     const int64_t blocks = ceil_div(in.rows, kBlockRows);
@@ -183,17 +233,22 @@ void Linear::run(const LinearArgs& args) {
       const int64_t panel = index % panels;
       const int64_t row = index / panels * block_rows;
       const int64_t rows = std::min(block_rows, in.rows - row);
-      kernels.multiply_panel({.in = in.slice(row, rows),
-                              .row_scales = input_scales(args.in, pass + row),
+      PanelProduct product = {.in = in.slice(row, rows),
                               .panel = weight.values.as<std::byte>() + panel * panel_bytes(layer),
-                              .weight_type = weight_type(layer),
-                              .scales = panel_scales(weight, panel),
-                              .block_scales = layer.weights == WeightFormat::fp8_block,
                               .bias = panel_bias(weight, panel),
                               .gated = layer.gated,
                               .first_output = panel * kPanel / halves,
-                              .out = args.out.slice(pass + row, rows)},
-                             workers_.scratch(worker));
+                              .out = args.out.slice(pass + row, rows)};
+      if (is_integer(layer)) {
+        if (layer.int8_input.kind != Int8Input::none) product.row_scales = {row_scales_.as<float>() + row, 1};
+        product.integers = integer_panel(weight, panel, input_sums_.as<float>() + row * group_count(layer));
+        return kernels.multiply_integers(product, workers_.scratch(worker));
+      }
+      product.row_scales = input_scales(args.in, pass + row);
+      product.weight_type = weight_type(layer);
+      product.scales = panel_scales(weight, panel);
+      product.block_scales = layer.weights == WeightFormat::fp8_block;
+      kernels.multiply_panel(product, workers_.scratch(worker));
     });
   }
 }

@@ -19,14 +19,20 @@ class Linear {
   // For a gated layer, `out` gets silu(gate) * up.
   void run(const LinearArgs& args);
 
-  int64_t scratch_bytes() const { return converted_.bytes(); }
+  int64_t scratch_bytes() const { return converted_.bytes() + input_sums_.bytes() + row_scales_.bytes(); }
 
  private:
   // Input goes through in passes of this many rows, which bounds the room for its converted copy.
   static constexpr int64_t kPassRows = int64_t{4} * kBlockRows;
 
+  // The rows as the kernel takes them: `in` itself, or a copy in `converted_`.
+  Tensor prepare(const PackedWeight& weight, const Tensor& in);
+
   Workers& workers_;
-  Buffer converted_;  // grown by `pack`, for the widest layer
+  // Grown by `pack`, for the widest layer. The last two are for integer weights.
+  Buffer converted_;
+  Buffer input_sums_;
+  Buffer row_scales_;
 };
 
 }  // namespace quire::cpu

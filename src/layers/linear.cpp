@@ -22,9 +22,27 @@ std::string describe(ActFormat input, DType dtype) {
   }
 }
 
+std::string describe(const Int8Input& input, DType dtype) {
+  switch (input.kind) {
+    case Int8Input::fixed: return "INT8 inputs with a static scale";
+    case Int8Input::token: return "INT8 inputs by token";
+    case Int8Input::token_range: return "INT8 inputs by token with zero points";
+    default: return fmt::format("{} inputs", dtype);
+  }
+}
+
+std::string describe(const Groups& groups, int64_t inputs) {
+  return fmt::format("{}{}{}", groups.size == inputs ? "channel" : fmt::format("group of {}", groups.size),
+                     groups.reordered ? " in activation order" : "", groups.zeros ? " with zero points" : "");
+}
+
 std::string describe(const Choice& choice) {
   const LayerDesc& layer = choice.layer;
   if (layer.weights == WeightFormat::wide) return choice.kernel;
+  if (const int bits = integer_bits(layer.weights)) {
+    return fmt::format("{}; INT{} weights by {}, {}", choice.kernel, bits, describe(layer.groups, layer.inputs),
+                       describe(layer.int8_input, layer.dtype));
+  }
   std::string text = fmt::format("{}; FP8 weights by {}, {}", choice.kernel, describe(layer.weights),
                                  describe(choice.input, layer.dtype));
   if (choice.input.kind != layer.input.kind) text += fmt::format(" in place of {}", describe(layer.input, layer.dtype));
@@ -46,7 +64,7 @@ bool same_contents(const Tensor& a, const Tensor& b) {
 Linear::Linear(Loader& loader, const Spec& spec) {
   const Quantization& quantization = loader.checkpoint().quantization();
   const std::string fused = fused_module(spec);
-  const bool is_fused = !fused.empty() && loader.checkpoint().contains(fused + ".weight");
+  const bool is_fused = !fused.empty() && !matrix_name(loader.checkpoint(), fused).empty();
 
   Matrices matrices(loader, spec.inputs);
   std::string name = spec.parent;
@@ -66,29 +84,31 @@ Linear::Linear(Loader& loader, const Spec& spec) {
     layer.input = {ActFormat::fp8_token};
   }
   pack(loader, name, layer, matrices.shard(),
-       matrices.dequantized() ? "; dequantized, since the parts have no FP8 format in common" : "");
+       matrices.dequantized() ? "; dequantized, since the parts have no quantized format in common" : "");
 }
 
 Linear Linear::head(Loader& loader, const std::string& name, const std::string& embedding) {
   const Checkpoint& checkpoint = loader.checkpoint();
   const ModelConfig& config = checkpoint.config();
-  const bool stored = checkpoint.contains(name + ".weight");
+  const std::string matrix = matrix_name(checkpoint, name);
+  const bool stored = !matrix.empty();
   // Lists of what is not quantized often leave the head out, so its tensor decides.
-  const bool fp8 = stored && checkpoint.stored(name + ".weight").dtype.starts_with("F8");
+  const std::string_view type = stored ? std::string_view(checkpoint.stored(matrix).dtype) : "";
+  const bool quantized = type.starts_with("F8") || type.starts_with('I');
   Matrices matrices(loader, config.hidden_size);
-  matrices.add(stored ? name : embedding, fp8 ? checkpoint.quantization().scheme(name) : QuantScheme{},
+  matrices.add(stored ? name : embedding, quantized ? checkpoint.quantization().scheme(name) : QuantScheme{},
                {config.vocab_size}, false);
   matrices.dequantize();
 
   if (checkpoint.has_weights() && !stored && !config.tie_word_embeddings) {
     log::warning("tie_word_embeddings is false, but the checkpoint has no {}.weight: using the embedding", name);
-  } else if (stored && config.tie_word_embeddings && !fp8 && !loader.precision().dry &&
+  } else if (stored && config.tie_word_embeddings && !quantized && !loader.precision().dry &&
              !same_contents(matrices.shard()[0].values, checkpoint.find(embedding + ".weight"))) {
     log::warning("tie_word_embeddings is true, but {}.weight differs from the embedding: using it as stored", name);
   }
   Linear head;
   const LayerDesc layer = matrices.unify();
-  head.pack(loader, name, layer, matrices.shard(), fp8 ? "; dequantized" : "");
+  head.pack(loader, name, layer, matrices.shard(), quantized ? "; dequantized" : "");
   return head;
 }
 

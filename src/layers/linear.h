@@ -26,7 +26,7 @@ class Linear {
 
   Linear(Loader& loader, const Spec& spec);
 
-  // The output head, which runs in the model's type even if it is stored in FP8. It is `embedding` itself if the
+  // The output head, which runs in the model's type even if it is stored quantized. It is `embedding` itself if the
   // checkpoint stores no `name`.
   static Linear head(Loader& loader, const std::string& name, const std::string& embedding);
 

@@ -1,28 +1,40 @@
 #include "layers/loader.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstring>
+#include <functional>
+#include <numeric>
 #include <random>
 #include <span>
 #include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/math.h"
 
 namespace quire {
 namespace {
 
 constexpr float kRandomWeight = 0.02F;  // small enough that no activation leaves float16's range
 
+int64_t count_of(const Shape& shape) { return std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies()); }
+
+bool all_zeros(const Checkpoint& checkpoint, std::string_view name) {
+  const StoredTensor& stored = checkpoint.stored(name);
+  const int64_t bytes = stored.dtype == "I8" ? count_of(stored.shape) : checkpoint.get_codes(name, stored.shape).bytes();
+  return std::ranges::all_of(std::span(stored.data, bytes), [](std::byte byte) { return byte == std::byte{}; });
+}
+
 // Stored by some producers, but of no effect on the result.
 bool is_spare(const Checkpoint& checkpoint, std::string_view name) {
   constexpr std::array kEndings{"rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"};
   if (std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); })) return true;
-  if (!name.ends_with("_zero_point")) return false;
-  const Tensor zeros = checkpoint.get_codes(name, checkpoint.shape(name));
-  return std::ranges::all_of(std::span(zeros.as<const char>(), zeros.bytes()), [](char byte) { return byte == 0; });
+  // Packed zero points are offset, so that a word of zeros has an effect.
+  return name.ends_with("_zero_point") && checkpoint.stored(name).dtype != "I32" && all_zeros(checkpoint, name);
 }
 
 // "0-3, 7" for rising numbers.
@@ -54,7 +66,11 @@ Tensor Loader::random_tensor(const Shape& shape, DType dtype) {
     std::uniform_real_distribution<float> spread(-kRandomWeight, kRandomWeight);
     for (float& value : values) value = spread(random);
     std::vector<std::byte> stretch(values.size() * size_of(dtype));
-    from_floats(values, dtype, stretch.data());
+    if (dtype == DType::i32) {
+      for (std::byte& byte : stretch) byte = static_cast<std::byte>(random());
+    } else {
+      from_floats(values, dtype, stretch.data());
+    }
     std::vector<std::byte>& buffer = buffers.emplace_back();
     buffer.reserve(tensor.bytes() + stretch.size());
     while (std::ssize(buffer) < tensor.bytes()) buffer.insert(buffer.end(), stretch.begin(), stretch.end());
@@ -80,6 +96,28 @@ std::vector<float> Loader::take_scales(const std::string& name, int64_t rows, in
   if (!checkpoint_.has_weights()) return std::vector(rows * cols, 1.0F);
   taken_.insert(name);
   return read_scales(checkpoint_, name, rows, cols);
+}
+
+void* Loader::take_integers(const std::string& name, const Shape& shape, std::string_view type) {
+  if (!checkpoint_.has_weights()) {
+    const int64_t bytes = count_of(shape) * (type == "I8" ? 1 : type == "I32" ? 4 : 8);
+    return random_tensor({ceil_div(bytes, 4)}, DType::i32).data;
+  }
+  const StoredTensor& stored = checkpoint_.stored(name);
+  if (stored.dtype != type || stored.shape != shape) {
+    fail("the tensor {} is {} of the shape {}, but config.json implies {} of the shape {}", name, stored.dtype,
+         stored.shape, type, shape);
+  }
+  taken_.insert(name);
+  return const_cast<std::byte*>(stored.data);
+}
+
+Tensor Loader::take_words(const std::string& name, int64_t rows, int64_t cols) {
+  return {take_integers(name, {rows, cols}, "I32"), DType::i32, rows, cols};
+}
+
+void Loader::skip_zeros(const std::string& name) {
+  if (checkpoint_.contains(name) && all_zeros(checkpoint_, name)) taken_.insert(name);
 }
 
 KvScales Loader::take_kv_scales(std::string_view attention) {

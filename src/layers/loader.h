@@ -47,6 +47,11 @@ class Loader {
   // codes may be e4m3fnuz, as from Checkpoint::get_codes.
   Tensor take(const std::string& name, const Shape& shape, bool fp8 = false);
   std::vector<float> take_scales(const std::string& name, int64_t rows, int64_t cols = 1);
+  // `type` is as the file spells it: "I8", "I32" or "I64".
+  void* take_integers(const std::string& name, const Shape& shape, std::string_view type);
+  Tensor take_words(const std::string& name, int64_t rows, int64_t cols);
+  // Takes the tensor if it is there and all zeros, and so has no effect.
+  void skip_zeros(const std::string& name);
   KvScales take_kv_scales(std::string_view attention);
 
   // The first of the prefixes under which `name` is stored, or else the first of all.

@@ -64,8 +64,32 @@ Tensor Matrices::take_fp8(const std::string& name, const Shape& shape, float& sc
   return values;
 }
 
+void Matrices::add_integers(const std::string& module, const QuantScheme& scheme, const std::vector<int64_t>& outputs,
+                            bool bias) {
+  WeightPart part{.integers = integers_.emplace_back(loader_, module, scheme, outputs, inputs_).matrix()};
+  if (bias) part.bias = loader_.take(module + ".bias", {part.outputs()});
+  loader_.skip_zeros(module + ".bias");  // AutoGPTQ gives every module one
+  parts_.push_back(std::move(part));
+  schemes_.push_back(scheme);
+}
+
+bool Matrices::integers_fuse() const {
+  return integers_.size() == parts_.size() &&
+         std::ranges::all_of(integers_, [&](const IntegerModule& module) { return module.fuses_with(integers_.front()); });
+}
+
 void Matrices::add(const std::string& module, QuantScheme scheme, const std::vector<int64_t>& outputs, bool bias) {
   const Checkpoint& checkpoint = loader_.checkpoint();
+  const std::string stored = matrix_name(checkpoint, module);
+  const bool packed = !stored.empty() && !stored.ends_with(".weight");
+  if (scheme.weights == Weights::integer) {
+    // Producers do not list every module that they leave alone, but a plain matrix cannot be mistaken.
+    const bool plain = !stored.empty() && !packed && scheme.integers.layout != QuantScheme::Integers::Layout::bytes;
+    if (!plain) return add_integers(module, scheme, outputs, bias);
+    scheme = {};
+  } else if (packed) {
+    fail("the checkpoint holds {}, but config.json does not give that module integer weights", stored);
+  }
   const int64_t rows = std::reduce(outputs.begin(), outputs.end());
   WeightPart whole;
   if (scheme.quantized()) {
@@ -100,11 +124,19 @@ void Matrices::add(const std::string& module, QuantScheme scheme, const std::vec
 }
 
 LayerDesc Matrices::unify() {
+  if (integers_fuse()) {
+    LayerDesc layer{.inputs = inputs_, .dtype = loader_.precision().dtype};
+    for (const IntegerModule& module : integers_) {
+      module.describe(layer);
+      layer.outputs += module.matrix().outputs;
+    }
+    return layer;
+  }
   const auto any = [&](Weights weights) {
     return std::ranges::find(schemes_, weights, &QuantScheme::weights) != schemes_.end();
   };
   // A single scale can be repeated over rows or over blocks, but neither of those can stand for the other.
-  if (any(Weights::none) || (any(Weights::fp8_channel) && any(Weights::fp8_block))) dequantize();
+  if (any(Weights::none) || any(Weights::integer) || (any(Weights::fp8_channel) && any(Weights::fp8_block))) dequantize();
   const Weights weights = std::ranges::max(schemes_, {}, &QuantScheme::weights).weights;
   const Input input = std::ranges::max(schemes_, {}, &QuantScheme::input).input;
 
@@ -124,10 +156,23 @@ LayerDesc Matrices::unify() {
 void Matrices::dequantize() {
   for (size_t i = 0; i < parts_.size(); ++i) {
     if (!schemes_[i].quantized()) continue;
-    dequantize(parts_[i], schemes_[i].weights);
+    if (parts_[i].integers) {
+      dequantize(parts_[i], integers_.front());
+      integers_.pop_front();
+    } else {
+      dequantize(parts_[i], schemes_[i].weights);
+    }
     schemes_[i] = {};
     dequantized_ = true;
   }
+}
+
+void Matrices::dequantize(WeightPart& part, const IntegerModule& module) {
+  part.values = {part.integers.codes.data, loader_.precision().dtype, part.outputs(), inputs_};
+  part.integers = {};
+  if (loader_.precision().dry) return;
+  part.values.data = converted_.emplace_back(part.values.bytes()).data();
+  module.dequantize(part.values);
 }
 
 void Matrices::dequantize(WeightPart& part, Weights weights) {

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <list>
 #include <string>
 #include <vector>
 
+#include "layers/integer_module.h"
 #include "layers/loader.h"
 
 namespace quire {
@@ -28,12 +30,16 @@ class Matrices {
 
  private:
   Tensor take_fp8(const std::string& name, const Shape& shape, float& scale_factor);
+  void add_integers(const std::string& module, const QuantScheme& scheme, const std::vector<int64_t>& outputs, bool bias);
+  bool integers_fuse() const;
   void dequantize(WeightPart& part, QuantScheme::Weights weights);
+  void dequantize(WeightPart& part, const IntegerModule& module);
 
   Loader& loader_;
   int64_t inputs_;
   std::vector<WeightPart> parts_;
   std::vector<QuantScheme> schemes_;  // of each part
+  std::list<IntegerModule> integers_;  // of each part that has them
   float input_scale_ = 0;             // the largest static one
   bool dequantized_ = false;
   std::vector<std::vector<uint8_t>> converted_;  // what parts view instead of the checkpoint

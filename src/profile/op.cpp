@@ -18,7 +18,12 @@ Op product(std::string_view name, const Tensor& in, const PackedWeight& weight, 
   const auto weights = static_cast<double>(layer.outputs * layer.inputs);
   Op op = moving(name, in, out);
   op.name = {name, layer.outputs, layer.inputs};
-  op.bytes += weights * (layer.weights == WeightFormat::wide ? size_of(layer.dtype) : 1);
+  op.bytes += weights * (layer.weights == WeightFormat::wide   ? size_of(layer.dtype)
+                         : layer.weights == WeightFormat::int4 ? 0.5
+                                                               : 1);
+  if (const Groups& groups = layer.groups; groups.size > 0) {
+    op.bytes += weights / static_cast<double>(groups.size) * (size_of(groups.scale_type) + (groups.zeros ? 1 : 0));
+  }
   op.flops = 2 * weights * static_cast<double>(in.rows);
   op.fp8 = is_fp8(in.dtype);
   return op;

@@ -19,6 +19,8 @@ const char* name_of(WeightFormat format) {
     case WeightFormat::fp8_tensor: return "fp8_tensor";
     case WeightFormat::fp8_channel: return "fp8_channel";
     case WeightFormat::fp8_block: return "fp8_block";
+    case WeightFormat::int4: return "int4";
+    case WeightFormat::int8: return "int8";
   }
   return "unknown";
 }

@@ -290,7 +290,7 @@ TEST(CommandLine, BadValuesAreRefusedByName) {
   for (const std::string flag : {"--kv-cache-dtype nvfp4",
                                  "--kernel-tier sm100",
                                  "--query-dtype int8",
-                                 "--quantization awq",
+                                 "--quantization gguf",
                                  "--dtype int8",
                                  "--device tpu",
                                  "--port 65536",
@@ -497,7 +497,7 @@ TEST(CommandLine, CompareAppendsItsFlags) {
   EXPECT_EQ(parse_perplexity("--save-logits a --compare '--save-logits ./a'").second.value().save_logits, "");
   EXPECT_EQ(parse_perplexity("--save-logits a --compare '--save-logits b'").second.value().save_logits, "b");
   expect_refusal("perplexity m text --compare '--window 8'", "--compare: it cannot hold --window");
-  expect_refusal("perplexity m text --compare '-q awq'", "--compare: --quantization: 'awq'");
+  expect_refusal("perplexity m text --compare '-q gguf'", "--compare: --quantization: 'gguf'");
   expect_refusal("perplexity m text --compare \"-q 'fp8\"", "never closed");
 }
 

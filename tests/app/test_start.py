@@ -148,7 +148,7 @@ def test_damaged_checkpoint(quire, app_model, tmp_path, name, damage):
     ("change", "cause"),
     [
         ({"architectures": ["NovelForCausalLM"], "model_type": "novel"}, "Novel"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
     ],
 )
 def test_unsupported_model_is_refused_before_its_weights_download(quire, app_model, tmp_path, change, cause):

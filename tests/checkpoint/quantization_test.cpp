@@ -72,7 +72,6 @@ TEST_F(Quantized, OtherSchemesAreRefusedByName) {
   const char* linear = R"("Linear")";
   const std::string all = only(group(linear));
   const std::pair<std::string, const char*> cases[] = {
-      {only(group(linear, R"({"num_bits": 4, "group_size": 128})", "null")), "it is int4"},
       {only(group(linear, R"({"type": "float", "num_bits": 4})")), "it is float4"},
       {only(group(linear, kTensor, "{}")), "it is int8"},
       {only(group(linear, "null")), "weights = null is not supported"},
@@ -222,15 +221,12 @@ TEST_F(Quantized, TheFlagMustNameTheMethod) {
 }
 
 TEST_F(Quantized, OtherMethodsAreRefusedByName) {
-  for (const char* method : {"gptq", "awq", "bitsandbytes", "fbgemm_fp8"}) {
+  for (const char* method : {"bitsandbytes", "fbgemm_fp8"}) {
     expect_refusals(method, {{R"("bits": 4)", fmt::format(R"(quant_method = "{}" is not supported)", method)}});
   }
   const auto read_folder = [&] { Quantization::read(folder_); };
   write_config(R"("quantization_config": {"bits": 4})");
   expect_error(read_folder, R"(quantization_config = {"bits":4} is not supported)");
-  write_config();
-  write("quantize_config.json", "{}");
-  expect_error(read_folder, "declares gptq quantization");
 }
 
 }  // namespace

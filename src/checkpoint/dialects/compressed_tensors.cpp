@@ -23,15 +23,23 @@ Modules modules_of(const Json& entry) {
   return kind_of(text) == Target::linear_class ? all_modules() : modules_named(text);
 }
 
-// Checks that `arguments` are symmetric FP8, and describes the rest of them: "static tensor", "dynamic token".
-std::string fp8_scaling(const Json& arguments) {
+// "float8", "int4".
+std::string type_of(const Json& arguments) {
   const int64_t bits = arguments["num_bits"] ? arguments["num_bits"].integer(1, 64) : 8;
-  const std::string type = arguments["type"].string("int");
-  if (type != "float" || bits != 8) arguments.refuse(fmt::format("it is {}{}, not FP8", type, bits));
-  if (!arguments["symmetric"].boolean(true)) arguments["symmetric"].refuse("FP8 scales must be symmetric");
+  return fmt::format("{}{}", arguments["type"].string("int"), bits);
+}
+
+// "static tensor", "dynamic token".
+std::string scaling_of(const Json& arguments) {
   const int64_t group = arguments["group_size"] ? arguments["group_size"].integer(-1, 1 << 30) : 0;
   const std::string strategy = arguments["strategy"].string(group > 0 ? "group" : group < 0 ? "channel" : "tensor");
   return (arguments["dynamic"].boolean(false) ? "dynamic " : "static ") + strategy;
+}
+
+std::string fp8_scaling(const Json& arguments) {
+  if (type_of(arguments) != "float8") arguments.refuse(fmt::format("it is {}, not FP8", type_of(arguments)));
+  if (!arguments["symmetric"].boolean(true)) arguments["symmetric"].refuse("FP8 scales must be symmetric");
+  return scaling_of(arguments);
 }
 
 Weights read_weights(const Json& arguments) {
@@ -78,9 +86,49 @@ bool is_for_attention(const Json& group) {
   return true;
 }
 
+QuantScheme::Integers read_integers(const Json& arguments, const Json& format) {
+  using Layout = QuantScheme::Integers::Layout;
+  QuantScheme::Integers integers{.bits = arguments["num_bits"] ? read_integer_bits(arguments["num_bits"]) : 8,
+                                 .symmetric = arguments["symmetric"].boolean(true)};
+  const std::string scaling = scaling_of(arguments);
+  if (scaling == "static group") {
+    integers.group = read_integer_group(arguments["group_size"]);
+  } else if (scaling != "static channel" && scaling != "static tensor") {
+    arguments.refuse(fmt::format("its scales are {}, not static tensor, channel or group", scaling));
+  }
+  const Json order = arguments["actorder"];
+  integers.reordered = order.is_string() ? order.string() == "group" || order.string() == "dynamic" : order.boolean(false);
+
+  const std::string name = format.string("pack-quantized");
+  if (name == "pack-quantized") return integers;
+  if ((name != "int-quantized" && name != "naive-quantized") || integers.bits != 8 || !integers.symmetric) {
+    format.refuse("integers must be pack-quantized, or int-quantized if they are symmetric and have 8 bits");
+  }
+  integers.layout = Layout::bytes;
+  return integers;
+}
+
+QuantScheme read_integer_scheme(const Json& group, const Json& format) {
+  QuantScheme scheme{.weights = Weights::integer, .integers = read_integers(group["weights"], format)};
+  const Json input = group["input_activations"];
+  if (!input) return scheme;
+  if (type_of(input) != "int8" || scheme.integers.bits != 8) {
+    input.refuse(fmt::format("it is {} with {} weights, but the pairs are int8 with int8, and FP8 with FP8",
+                             type_of(input), type_of(group["weights"])));
+  }
+  const std::string scaling = scaling_of(input);
+  if (scaling != "static tensor" && scaling != "dynamic token" && scaling != "dynamic tensor") {
+    input.refuse(fmt::format("its scales are {}, not static tensor, or dynamic tensor or token", scaling));
+  }
+  scheme.input = scaling == "static tensor" ? Input::static_tensor : Input::dynamic_token;
+  scheme.integers.symmetric_input = input["symmetric"].boolean(true);
+  return scheme;
+}
+
 QuantScheme read_group(const Json& group, const Json& default_format) {
-  const QuantScheme scheme{read_weights(group["weights"]), read_input(group["input_activations"])};
   const Json format = group["format"] ? group["format"] : default_format;
+  if (group["weights"]["type"].string("int") == "int") return read_integer_scheme(group, format);
+  const QuantScheme scheme{read_weights(group["weights"]), read_input(group["input_activations"])};
   const std::string name = format.string("float-quantized");
   if (name != "float-quantized" && name != "naive-quantized") {
     format.refuse("the formats are float-quantized and naive-quantized");

@@ -29,6 +29,10 @@ Modules modules_by_glob(std::string glob) {
   };
 }
 
+Modules modules_by_parts(const std::string& glob) {
+  return [parts = modules_by_glob("*." + glob + ".*")](const std::string& module) { return parts("." + module + "."); };
+}
+
 Modules modules_by_regex(const std::string& pattern, const Json& entry) {
   int error = 0;
   PCRE2_SIZE offset = 0;
@@ -48,6 +52,20 @@ Modules modules_by_regex(const std::string& pattern, const Json& entry) {
     if (result < PCRE2_ERROR_NOMATCH) fail("the quantization pattern {} is too costly to match on {}", pattern, module);
     return result != PCRE2_ERROR_NOMATCH;
   };
+}
+
+int read_integer_bits(const Json& bits) {
+  const auto count = static_cast<int>(bits.integer(1, 64));
+  if (count != 4 && count != 8) bits.refuse("integer weights must have 4 or 8 bits");
+  return count;
+}
+
+int read_integer_group(const Json& size) {
+  const auto inputs = static_cast<int>(size.integer(-1, 1 << 30));
+  if (inputs != -1 && inputs != 32 && inputs != 64 && inputs != 128) {
+    size.refuse("it must be 32, 64, 128, or -1 for a whole channel");
+  }
+  return std::max(inputs, 0);
 }
 
 void check_group_size(const Json& size) {

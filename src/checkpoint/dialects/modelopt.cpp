@@ -17,13 +17,6 @@ QuantScheme read_algorithm(const Json& json) {
   return {Weights::fp8_block, Input::none};
 }
 
-// A glob for any run of the name's dotted parts, so that "layers.1" does not take in "layers.10".
-Modules excluded(const Json& entry) {
-  return [parts = modules_by_glob("*." + entry.string() + ".*")](const std::string& module) {
-    return parts("." + module + ".");
-  };
-}
-
 bool read_cache(const Json& json) {
   const Json cache = json["kv_cache_quant_algo"] ? json["kv_cache_quant_algo"] : json["kv_cache_scheme"];
   if (!cache) return false;
@@ -39,7 +32,7 @@ Declaration read_modelopt(const Json& json) {
   const Json settings = json["quantization"] ? json["quantization"] : json;
   Declaration declaration{.method = "modelopt", .fp8_kv_cache = read_cache(settings)};
   for (const char* key : {"exclude_modules", "ignore"}) {
-    for (const Json& entry : settings[key].items()) declaration.rules.push_back({excluded(entry)});
+    for (const Json& entry : settings[key].items()) declaration.rules.push_back({modules_by_parts(entry.string())});
   }
   if (settings["quant_algo"].string("") == "MIXED_PRECISION") {
     for (const auto& [name, layer] : settings["quantized_layers"].members()) {

@@ -4,6 +4,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/simd/attention.h"
+#include "cpu/simd/integers.h"
 #include "cpu/simd/product.h"
 #include "cpu/simd/rope.h"
 #include "cpu/simd/rows.h"
@@ -21,6 +22,8 @@ constinit const Kernels kKernels = {
     .cap_logits = cap_logits,
     .rope_store = rope_store,
     .multiply_panel = multiply_panel,
+    .multiply_integers = multiply_integers,
+    .prepare_row = prepare_row,
     .largest = largest,
     .sum_exp = sum_exp,
 };

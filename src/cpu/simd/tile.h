@@ -139,7 +139,7 @@ HWY_NOINLINE void multiply_tile(Operands& operands, int64_t row, int64_t col) {
 #pragma GCC unroll 8
     for (int64_t byte = 0; byte < kVecs * kVecBytes; byte += 64) __builtin_prefetch(ahead + byte);
     ahead += ahead_step;
-#pragma GCC unroll 2
+#pragma GCC unroll 8
     for (int word = 0; word < Lines::kDepth; ++word) {
       Vec columns[kVecs];
 #pragma GCC unroll 8
@@ -177,6 +177,7 @@ void multiply_rows(Operands& operands, int64_t row, int64_t end) {
 template <class Lines>
 void widen_lines(const std::byte* from, int64_t lines, float* to) {
   for (int64_t line = 0; line < lines; ++line, from += kPanel * Lines::kBytes) {
+#pragma GCC unroll 8
     for (int word = 0; word < Lines::kDepth; ++word, to += kPanel) {
       for (int col = 0; col < kPanel; col += kLanes) {
         hn::Store(Lines::load(from + col * Lines::kBytes, word), kF32, to + col);

@@ -8,6 +8,10 @@ namespace quire::cuda {
 namespace {
 
 void check_layer(const LayerDesc& layer) {
+  if (const int bits = integer_bits(layer.weights)) {
+    fail("the GPU has no kernel for {}-bit integer weights (GPTQ, AWQ, W4A16, W8A16, W8A8): --device cpu runs them", bits);
+  }
+  if (layer.int8_input.kind != Int8Input::none) fail("a layer with INT8 inputs needs integer weights");
   const bool fp8 = layer.weights != WeightFormat::wide;
   if (size_of(layer.dtype) != 2) fail("the GPU runs models in bfloat16 or float16, not in {}", layer.dtype);
   if (!fp8 && layer.input.kind != ActFormat::wide) fail("FP8 activations need FP8 weights, not {} ones", layer.dtype);

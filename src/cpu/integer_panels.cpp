@@ -1,0 +1,81 @@
+#include "cpu/integer_panels.h"
+
+#include <array>
+#include <cmath>
+
+#include "base/error.h"
+
+namespace quire::cpu {
+namespace {
+
+template <int kBits>
+void pack_codes(std::span<const IntegerColumn, kPanel> columns, int64_t inputs, uint32_t* words) {
+  constexpr int kCodes = 32 / kBits;
+  for (int64_t first = 0; first < inputs; first += kCodes) {
+    for (const auto& [matrix, output] : columns) {
+      uint32_t word = 0;
+      for (int i = 0; matrix && i < kCodes; ++i) {
+        const uint32_t code = matrix->code(output, matrix->input_at(first + i)) ^ matrix->middle();
+        word |= code << code_place(kBits, i);
+      }
+      *words++ = word;
+    }
+  }
+}
+
+}  // namespace
+
+void check_integer_layer(const LayerDesc& layer) {
+  const int bits = integer_bits(layer.weights);
+  if (layer.input.kind != ActFormat::wide) fail("a layer with FP8 inputs needs FP8 weights");
+  if (layer.inputs % (32 / bits) != 0) {
+    fail("{}-bit weights need a multiple of {} inputs, not {}", bits, 32 / bits, layer.inputs);
+  }
+  const int64_t size = layer.groups.size;
+  if (size != 32 && size != 64 && size != 128 && size != layer.inputs) {
+    fail("integer weights need groups of 32, 64 or 128 inputs or a whole channel, not of {}", size);
+  }
+  const Int8Input& input = layer.int8_input;
+  if (!std::isnormal(input.scale) || input.scale < 0 || input.zero < -128 || input.zero > 127) {
+    fail("INT8 inputs cannot have the scale {} and the zero point {}", input.scale, input.zero);
+  }
+}
+
+IntegerPanelBytes::IntegerPanelBytes(const LayerDesc& layer)
+    : codes(layer.inputs * kPanel * integer_bits(layer.weights) / 8),
+      scales(group_count(layer) * kPanel * size_of(layer.groups.scale_type)),
+      zeros(layer.groups.zeros ? group_count(layer) * kPanel : 0) {}
+
+void pack_integer_panel(std::span<const IntegerColumn, kPanel> columns, int64_t index, const PackedWeight& packed) {
+  const LayerDesc& layer = packed.choice.layer;
+  const IntegerPanelBytes bytes(layer);
+  auto* words = packed.values.as<uint32_t>() + index * bytes.codes / 4;
+  (layer.weights == WeightFormat::int4 ? pack_codes<4> : pack_codes<8>)(columns, layer.inputs, words);
+
+  const DType scale_type = layer.groups.scale_type;
+  std::byte* scales = packed.scales.as<std::byte>() + index * bytes.scales;
+  int8_t* zeros = packed.zeros.as<int8_t>() + index * bytes.zeros;
+  for (int64_t group = 0; group < group_count(layer); ++group) {
+    std::array<float, kPanel> line{};
+    for (int col = 0; col < kPanel; ++col) {
+      const auto& [matrix, output] = columns[col];
+      if (matrix) line[col] = matrix->scale(output, group);
+      if (zeros) *zeros++ = static_cast<int8_t>(matrix ? matrix->zero(output, group) - matrix->middle() : 0);
+    }
+    from_floats(line, scale_type, scales + group * kPanel * size_of(scale_type));
+  }
+}
+
+IntegerPanel integer_panel(const PackedWeight& packed, int64_t index, const float* input_sums) {
+  const LayerDesc& layer = packed.choice.layer;
+  const IntegerPanelBytes bytes(layer);
+  return {.bits = integer_bits(layer.weights),
+          .group_size = layer.groups.size,
+          .groups = group_count(layer),
+          .scales = packed.scales.as<std::byte>() + index * bytes.scales,
+          .scale_type = layer.groups.scale_type,
+          .zeros = packed.zeros.as<int8_t>() + index * bytes.zeros,
+          .input_sums = input_sums};
+}
+
+}  // namespace quire::cpu
