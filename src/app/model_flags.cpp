@@ -16,14 +16,19 @@ void add_source(FlagParser& parser, ModelSource& source) {
   group.add("--download-dir", "FOLDER", "The cache for downloads (Hugging Face's)", store(source.download_dir));
   group.add("--hf-token", "TOKEN", "For private models (HF_TOKEN, or the stored login)", store(source.hf_token),
             Takes::optional);
-  group.add("--load-format", "FORMAT", "auto, safetensors, or dummy for random weights (auto)", [&source](Text value) {
-    source.random_weights = parse_choice<bool>(value, {{"auto", false},
-                                                       {"hf", false},
-                                                       {"safetensors", false},
-                                                       {"fastsafetensors", false},
-                                                       {"runai_streamer", false},
-                                                       {"dummy", true}});
-  });
+  group.add("--load-format", "FORMAT", "auto, safetensors, pt, or dummy for random weights (auto)",
+            [&source](Text value) {
+              using enum LoadFormat;
+              source.format = parse_choice<LoadFormat>(value, {{"auto", any},
+                                                               {"hf", any},
+                                                               {"safetensors", safetensors},
+                                                               {"fastsafetensors", safetensors},
+                                                               {"runai_streamer", safetensors},
+                                                               {"pt", torch},
+                                                               {"npcache", torch},
+                                                               {"dummy", any}});
+              source.random_weights = value == "dummy";
+            });
   group.add("--hf-overrides", "JSON", "Replace keys of config.json", object(source.hf_overrides), Takes::json);
   const auto override_key = [&source](const char* key) -> Reader {
     return [&source, key](Text value) {
@@ -50,10 +55,10 @@ void add_numerics(FlagParser& parser, ModelOptions& model) {
                                                                    {"compressed-tensors", "compressed-tensors"},
                                                                    {"modelopt", "modelopt"},
                                                                    {"quark", "quark"},
-{"gptq", "gptq"},
-{"gptq_marlin", "gptq"},
-{"awq", "awq"},
-{"awq_marlin", "awq"}});
+                                                                   {"gptq", "gptq"},
+                                                                   {"gptq_marlin", "gptq"},
+                                                                   {"awq", "awq"},
+                                                                   {"awq_marlin", "awq"}});
             });
   group.add("--kv-cache-dtype", "TYPE", "auto, fp8, fp8_e5m2, bfloat16 or float16 (auto)", [&model](Text value) {
     model.kv_cache_dtype = parse_choice<Type>(

@@ -14,7 +14,11 @@ namespace {
 namespace fs = std::filesystem;
 
 HubOptions hub_options(const ModelSource& source, HubOptions::Files files) {
-  return {.revision = source.revision, .download_dir = source.download_dir, .token = source.hf_token, .files = files};
+  return {.revision = source.revision,
+          .download_dir = source.download_dir,
+          .token = source.hf_token,
+          .files = files,
+          .format = source.format};
 }
 
 // Empty if the tokenizer is the model's own.
@@ -29,8 +33,8 @@ fs::path locate_tokenizer(const ModelSource& source) {
 ModelFolders checked(const ModelSource& source, const fs::path& model, const fs::path& tokenizer, bool has_weights) {
   const Checkpoint without_weights(model, {.hf_overrides = source.hf_overrides, .weights = false});
   ModelFolders folders{.model = model, .tokenizer = tokenizer.empty() ? model : tokenizer, .has_weights = has_weights};
-  if (!exists(folders.tokenizer / "tokenizer.json")) {
-    fail("{} has no tokenizer.json; --tokenizer can name a folder or a Hub id that has one",
+  if (!checkpoint::holds_tokenizer(folders.tokenizer)) {
+    fail("{} has no tokenizer.json, nor vocab.json with merges.txt; --tokenizer can name another folder or Hub id",
          folders.tokenizer.string());
   }
   return folders;
@@ -45,11 +49,9 @@ bool holds_weights(const fs::path& folder) {
 }
 
 // `serve` would fetch what a Hub snapshot lacks, so a part of the weights is no fault there.
-bool holds_all_weights(const fs::path& snapshot) {
-  using namespace checkpoint;
-  if (!is_file(snapshot / kIndexFile)) return is_file(snapshot / kWeightsFile);
-  return std::ranges::all_of(read_index(snapshot / kIndexFile),
-                             [&](const auto& shard) { return is_file(snapshot / shard.first); });
+bool holds_all_weights(const fs::path& snapshot, LoadFormat format) {
+  return std::ranges::all_of(checkpoint::weight_files(snapshot, format),
+                             [&](const std::string& name) { return checkpoint::is_file(snapshot / name); });
 }
 
 }  // namespace
@@ -67,13 +69,13 @@ ModelFolders locate_without_weights(const ModelSource& source) {
   const fs::path tokenizer = locate_tokenizer(source);
   const fs::path model = locate_model(source.model, hub_options(source, HubOptions::Files::tokenizer));
   const bool local = model == source.model;
-  const bool stored = local ? holds_weights(model) : holds_all_weights(model);
-  if (local && !stored && tokenizer.empty() && !exists(model / "tokenizer.json")) return {.model = model};
+  const bool stored = local ? holds_weights(model) : holds_all_weights(model, source.format);
+  if (local && !stored && tokenizer.empty() && !checkpoint::holds_tokenizer(model)) return {.model = model};
   return checked(source, model, tokenizer, stored && !source.random_weights);
 }
 
 CheckpointOptions checkpoint_options(const ModelSource& source, const ModelFolders& folders) {
-  return {.hf_overrides = source.hf_overrides, .weights = folders.has_weights};
+  return {.hf_overrides = source.hf_overrides, .weights = folders.has_weights, .format = source.format};
 }
 
 }  // namespace quire

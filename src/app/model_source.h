@@ -3,6 +3,8 @@
 #include <filesystem>
 #include <string>
 
+#include "checkpoint/load_format.h"
+
 namespace quire {
 
 struct CheckpointOptions;
@@ -17,6 +19,7 @@ struct ModelSource {
   std::string hf_token;
   std::string hf_overrides;     // a JSON object
   bool random_weights = false;  // no weight file is fetched or read
+  LoadFormat format = LoadFormat::any;
 };
 
 struct ModelFolders {

@@ -8,6 +8,8 @@
 #include "base/log.h"
 #include "checkpoint/files.h"
 #include "checkpoint/fnuz.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/torch_file.h"
 
 namespace quire {
 namespace {
@@ -36,25 +38,30 @@ Checkpoint::Checkpoint(std::filesystem::path folder, const CheckpointOptions& op
     : folder_(std::move(folder)),
       config_(read_model_config(folder_, options.hf_overrides)),
       quantization_(Quantization::read(folder_, options.hf_overrides)) {
-  if (options.weights) open_weights();
+  if (options.weights) open_weights(options.format);
 }
 
-void Checkpoint::open_weights() {
+void Checkpoint::open_weights(LoadFormat format) {
   using namespace checkpoint;
-  if (is_file(folder_ / kIndexFile)) return open_shards(folder_ / kIndexFile);
-  if (!is_file(folder_ / kWeightsFile)) refuse_contents(folder_.string(), kWeightsFile, list_folder(folder_));
-  tensors_ = files_.emplace_back(folder_ / kWeightsFile).tensors();
+  const std::string entry = find_weights(folder_, format);
+  if (entry.empty()) refuse_weights(folder_.string(), format, list_folder(folder_));
+  if (is_index(entry)) return open_shards(entry);
+  tensors_ = open_file(folder_ / entry, entry == kTorchFile);
 }
 
-void Checkpoint::open_shards(const std::filesystem::path& index) {
+StoredTensors Checkpoint::open_file(const std::filesystem::path& path, bool is_torch) {
+  return std::move(files_.emplace_back(is_torch ? read_torch_file(path) : read_safetensors(path)).tensors);
+}
+
+void Checkpoint::open_shards(const std::string& index) {
   using namespace checkpoint;
   std::vector<std::string> ignored;
-  for (const auto& [shard, names] : read_index(index)) {
+  for (const auto& [shard, names] : read_index(folder_ / index)) {
     const std::filesystem::path path = folder_ / shard;
-    if (!is_file(path)) fail("{} is missing, though {} lists it", path.string(), kIndexFile);
-    StoredTensors held = files_.emplace_back(path).tensors();
+    if (!is_file(path)) fail("{} is missing, though {} lists it", path.string(), index);
+    StoredTensors held = open_file(path, index == kTorchIndexFile);
     for (const std::string& name : names) {
-      if (!held.contains(name)) fail("{} lacks {}, though {} places it there", path.string(), name, kIndexFile);
+      if (!held.contains(name)) fail("{} lacks {}, though {} places it there", path.string(), name, index);
       tensors_.insert(held.extract(name));
     }
     for (const auto& entry : held) ignored.push_back(fmt::format("{} in {}", entry.first, shard));

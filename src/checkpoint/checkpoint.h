@@ -8,15 +8,17 @@
 
 #include "base/tensor.h"
 #include "checkpoint/config.h"
+#include "checkpoint/load_format.h"
 #include "checkpoint/quantization.h"
-#include "checkpoint/safetensors.h"
 #include "checkpoint/scales.h"
+#include "checkpoint/tensor_file.h"
 
 namespace quire {
 
 struct CheckpointOptions {
   std::string hf_overrides;  // as for read_model_config
   bool weights = true;       // false opens no weight file, and so has no tensors
+  LoadFormat format = LoadFormat::any;
 };
 
 // A model's folder: its configuration, and its weights mapped read-only. Safe to read from any thread.
@@ -51,13 +53,14 @@ class Checkpoint {
   const Shape& shape(std::string_view name) const;
 
  private:
-  void open_weights();
-  void open_shards(const std::filesystem::path& index);
+  void open_weights(LoadFormat format);
+  void open_shards(const std::string& index);
+  StoredTensors open_file(const std::filesystem::path& path, bool is_torch);
 
   std::filesystem::path folder_;
   ModelConfig config_;
   Quantization quantization_;
-  std::vector<SafetensorsFile> files_;
+  std::vector<TensorFile> files_;
   StoredTensors tensors_;
 };
 

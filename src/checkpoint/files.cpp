@@ -13,6 +13,18 @@
 #include "checkpoint/json.h"
 
 namespace quire::checkpoint {
+namespace {
+
+// The best first.
+std::span<const char* const> weight_entries(LoadFormat format) {
+  static constexpr std::array kAll = {kIndexFile, kWeightsFile, kTorchIndexFile, kTorchFile};
+  if (format == LoadFormat::any) return kAll;
+  return std::span(kAll).subspan(format == LoadFormat::torch ? 2 : 0, 2);
+}
+
+const char* usual_weights(LoadFormat format) { return format == LoadFormat::torch ? kTorchFile : kWeightsFile; }
+
+}  // namespace
 
 File::File(std::filesystem::path path, int flags)
     : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
@@ -88,6 +100,39 @@ std::map<std::string, std::vector<std::string>> read_index(const std::filesystem
   return shards;
 }
 
+std::string choose_weights(std::span<const std::string> files, LoadFormat format) {
+  for (const char* name : weight_entries(format)) {
+    if (std::ranges::find(files, name) != files.end()) return name;
+  }
+  return {};
+}
+
+std::string find_weights(const std::filesystem::path& folder, LoadFormat format) {
+  for (const char* name : weight_entries(format)) {
+    if (is_file(folder / name)) return name;
+  }
+  return {};
+}
+
+std::vector<std::string> weight_files(const std::filesystem::path& folder, LoadFormat format) {
+  const std::string entry = find_weights(folder, format);
+  if (!is_index(entry)) return {entry.empty() ? usual_weights(format) : entry};
+  std::vector<std::string> names;
+  for (const auto& shard : read_index(folder / entry)) names.push_back(shard.first);
+  return names;
+}
+
+bool holds_tokenizer(const std::filesystem::path& folder) {
+  const auto holds = [&](const char* name) { return is_file(folder / name); };
+  return holds(kTokenizerFile) || std::ranges::all_of(kVocabularyFiles, holds);
+}
+
+void refuse_weights(std::string_view model, LoadFormat format, std::span<const std::string> files) {
+  const std::string other = choose_weights(files, LoadFormat::any);
+  if (other.empty() || !choose_weights(files, format).empty()) refuse_contents(model, usual_weights(format), files);
+  fail("{} has no {}, and --load-format rules out its {}", model, usual_weights(format), other);
+}
+
 void refuse_contents(std::string_view model, std::string_view wanted, std::span<const std::string> files) {
   struct Format {
     std::string_view prefix, suffix, reason;
@@ -96,15 +141,14 @@ void refuse_contents(std::string_view model, std::string_view wanted, std::span<
       {"adapter_model.", "", "is a LoRA adapter, not a whole model"},
       {"model-", ".safetensors", "is a shard, which needs model.safetensors.index.json"},
       {"consolidated", ".safetensors", "is in Mistral's own format, which is not supported"},
-      {"pytorch_model", ".bin", "is a pickle, which is not supported: save the model as safetensors"},
-      {"", ".pth", "is a pickle, which is not supported: save the model as safetensors"},
-      {"", ".pt", "is a pickle, which is not supported: save the model as safetensors"},
+      {"pytorch_model-", ".bin", "is a shard, which needs pytorch_model.bin.index.json"},
+      {"", ".pth", "is not supported: save the model with Transformers"},
+      {"", ".pt", "is not supported: save the model with Transformers"},
       {"", ".gguf", "is GGUF, which is not supported: use the safetensors release of the model"},
       {"", ".onnx", "is ONNX, which is not supported: use the safetensors release of the model"},
       {"", ".safetensors", "has another name, and no index lists it"},
   };
-  const auto has_weights = [](const std::string& file) { return file == kWeightsFile || file == kIndexFile; };
-  if (std::ranges::none_of(files, has_weights)) {
+  if (choose_weights(files, LoadFormat::any).empty()) {
     for (const Format& format : kFormats) {
       for (const std::string& file : files) {
         if (file.starts_with(format.prefix) && file.ends_with(format.suffix)) {

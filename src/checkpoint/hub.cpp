@@ -18,7 +18,7 @@ using Names = std::vector<std::string>;
 constexpr std::string_view kTemplateFolder = "additional_chat_templates/";
 constexpr std::array kSmallFiles = {
     kConfigFile,          "generation_config.json", "hf_quant_config.json", "quantize_config.json",
-    "tokenizer.json",     "tokenizer_config.json",  "added_tokens.json",    "special_tokens_map.json",
+    kTokenizerFile,       "tokenizer_config.json",  "added_tokens.json",    "special_tokens_map.json",
     "chat_template.json", "chat_template.jinja",
 };
 
@@ -33,15 +33,9 @@ Names small_files(const Names& listed) {
   Names names;
   for (const std::string& name : listed) {
     const bool is_template = name.starts_with(kTemplateFolder) && name.ends_with(".jinja") && is_inner_path(name);
-    if (is_template || std::ranges::count(kSmallFiles, name) > 0) names.push_back(name);
+    const bool is_vocabulary = std::ranges::count(kVocabularyFiles, name) > 0 && !has(listed, kTokenizerFile);
+    if (is_template || is_vocabulary || std::ranges::count(kSmallFiles, name) > 0) names.push_back(name);
   }
-  return names;
-}
-
-Names weight_files(const fs::path& snapshot) {
-  if (!is_file(snapshot / kIndexFile)) return {kWeightsFile};
-  Names names;
-  for (const auto& shard : read_index(snapshot / kIndexFile)) names.push_back(shard.first);
   return names;
 }
 
@@ -84,7 +78,7 @@ class HubModel {
     Names needed = small_files(cache_.listing(*cached_commit_).value_or(Names()));
     if (weights_) {
       needed.emplace_back(kConfigFile);
-      for (std::string& name : weight_files(snapshot)) needed.push_back(std::move(name));
+      for (std::string& name : weight_files(snapshot, options_.format)) needed.push_back(std::move(name));
     }
     const auto absent = std::ranges::find_if(needed, [&](const auto& name) { return !is_file(snapshot / name); });
     return absent == needed.end() ? "" : *absent;
@@ -92,9 +86,13 @@ class HubModel {
 
   // Whether every optional file that the snapshot lacks is known not to exist.
   bool cache_is_certain() const {
-    return cache_.listing(*cached_commit_) || std::ranges::all_of(kSmallFiles, [&](const char* name) {
-             return is_file(cache_.snapshot(*cached_commit_) / name) || cache_.is_marked_absent(*cached_commit_, name);
-           });
+    if (cache_.listing(*cached_commit_)) return true;
+    const fs::path snapshot = cache_.snapshot(*cached_commit_);
+    const auto is_known = [&](const char* name) {
+      return is_file(snapshot / name) || cache_.is_marked_absent(*cached_commit_, name);
+    };
+    return std::ranges::all_of(kSmallFiles, is_known) &&
+           (is_file(snapshot / kTokenizerFile) || std::ranges::all_of(kVocabularyFiles, is_known));
   }
 
   // Without `patience` the Hub gets one try to answer, so that a start from the cache is not held up.
@@ -108,21 +106,23 @@ class HubModel {
 
     Names names = small_files(listed);
     if (names.empty() || (weights_ && !has(listed, kConfigFile))) {
-      refuse_contents(repo_, weights_ ? kConfigFile : "tokenizer.json", listed);
+      refuse_contents(repo_, weights_ ? kConfigFile : kTokenizerFile, listed);
     }
-    if (weights_ && !has(listed, kIndexFile) && !has(listed, kWeightsFile))
-      refuse_contents(repo_, kWeightsFile, listed);
-    if (weights_ && has(listed, kIndexFile)) names.emplace_back(kIndexFile);
+    const std::string entry = choose_weights(listed, options_.format);
+    if (weights_ && entry.empty()) refuse_weights(repo_, options_.format, listed);
+    if (weights_ && is_index(entry)) names.push_back(entry);
     download(hub, cache_, commit, names, "the configuration and tokenizer of " + repo_);
-    for (const char* name : kSmallFiles) {
+    const auto mark_if_absent = [&](const char* name) {
       if (!has(listed, name)) cache_.mark_absent(commit, name);
-    }
+    };
+    std::ranges::for_each(kSmallFiles, mark_if_absent);
+    std::ranges::for_each(kVocabularyFiles, mark_if_absent);
 
     if (weights_) {
       if (options_.before_weights) options_.before_weights(snapshot);
-      names = weight_files(snapshot);
+      names = is_index(entry) ? weight_files(snapshot, options_.format) : Names{entry};
       for (const std::string& name : names) {
-        if (!has(listed, name)) fail("{} has no {}, though its {} lists it", repo_, name, kIndexFile);
+        if (!has(listed, name)) fail("{} has no {}, though its {} lists it", repo_, name, entry);
       }
       download(hub, cache_, commit, names, "the weights of " + repo_);
     }

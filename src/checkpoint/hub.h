@@ -5,6 +5,8 @@
 #include <functional>
 #include <string>
 
+#include "checkpoint/load_format.h"
+
 namespace quire {
 
 struct HubOptions {
@@ -17,6 +19,7 @@ struct HubOptions {
   std::string download_dir;  // the cache; empty is the one that huggingface_hub uses
   std::string token;         // empty is HF_TOKEN, or the one that `hf auth login` stored
   Files files = Files::all;
+  LoadFormat format = LoadFormat::any;
   // Optional. Gets the folder once all but the weights is there, and may throw to spare the user their download.
   std::function<void(const std::filesystem::path&)> before_weights;
 };

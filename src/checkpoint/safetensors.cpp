@@ -1,25 +1,19 @@
 #include "checkpoint/safetensors.h"
 
-#include <fcntl.h>
 #include <fmt/ranges.h>
-#include <sys/mman.h>
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <limits>
 #include <tuple>
 
 #include "base/error.h"
-#include "checkpoint/files.h"
 #include "checkpoint/json.h"
 
 namespace quire {
 namespace {
 
 using checkpoint::Json;
-
-static_assert(std::endian::native == std::endian::little, "tensors are used as they are stored");
 
 constexpr int64_t kLengthBytes = 8;
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
@@ -59,7 +53,6 @@ int64_t byte_count(const Json& entry, const Shape& shape) {
 }
 
 Json read_header(const std::string& name, std::string_view file, uint64_t length) {
-  if (file.starts_with("version https://git-lfs")) fail("{} is only a Git LFS pointer: run `git lfs pull`", name);
   if (length > kMaxHeaderBytes) fail("{} is not a safetensors file: its header would have {} bytes", name, length);
   if (length > file.size() - kLengthBytes) fail("{} is cut short, inside its header: download it again", name);
   const std::string_view header = file.substr(kLengthBytes, length);
@@ -69,19 +62,15 @@ Json read_header(const std::string& name, std::string_view file, uint64_t length
 
 }  // namespace
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) {
+TensorFile read_safetensors(const std::filesystem::path& path) {
   const std::string name = path.string();
-  const checkpoint::File file(path, O_RDONLY);
-  const int64_t size = file.size();
-  if (size < kLengthBytes) fail("{} is cut short, at {} bytes: download it again", name, size);
-  void* start = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
-  if (start == MAP_FAILED) file.fail_to("map");
-  mapping_ = {static_cast<const std::byte*>(start), [start, size](const std::byte*) { ::munmap(start, size); }};
-
+  TensorFile file;
+  const std::string_view mapped = file.map(path);
   uint64_t length = 0;
-  std::memcpy(&length, start, sizeof length);
-  const Json header = read_header(name, {static_cast<const char*>(start), static_cast<size_t>(size)}, length);
-  const int64_t data_bytes = size - kLengthBytes - static_cast<int64_t>(length);
+  std::memcpy(&length, mapped.data(), sizeof length);
+  const Json header = read_header(name, mapped, length);
+  const auto* data = reinterpret_cast<const std::byte*>(mapped.data()) + kLengthBytes + length;
+  const int64_t data_bytes = std::ssize(mapped) - kLengthBytes - static_cast<int64_t>(length);
 
   std::vector<std::tuple<int64_t, int64_t, std::string>> ranges;
   for (const auto& [key, entry] : header.members()) {
@@ -103,7 +92,7 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) {
            end);
     }
     ranges.emplace_back(begin, end, key);
-    tensors_[key] = {entry["dtype"].string(), std::move(shape), mapping_.get() + kLengthBytes + length + begin};
+    file.tensors[key] = {entry["dtype"].string(), std::move(shape), data + begin};
   }
 
   std::ranges::sort(ranges);
@@ -114,6 +103,7 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) {
     covered = end;
   }
   if (covered != data_bytes) fail("{} has {} bytes after its last tensor", name, data_bytes - covered);
+  return file;
 }
 
 }  // namespace quire

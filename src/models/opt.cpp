@@ -6,6 +6,7 @@ namespace quire {
 
 std::unique_ptr<Model> load_opt(Loader& loader) {
   const std::string root = loader.find_prefix({"model.decoder.", "decoder."}, "embed_tokens.weight");
+  loader.skip(root + "version");  // of fairseq, in checkpoints that were converted from it
   constexpr NormTraits kNorm{.layer_norm = true};
   constexpr int kFirstPosition = 2;
   Ends ends{

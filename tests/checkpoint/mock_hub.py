@@ -61,7 +61,7 @@ def git_hash(content):
 
 
 def is_large(name):
-    return name.endswith(".safetensors")
+    return name.endswith((".safetensors", ".bin"))
 
 
 def etag(name, content):

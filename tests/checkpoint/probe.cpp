@@ -1,6 +1,7 @@
 // Shows the Python tests what the checkpoint module does.
 //
-//   checkpoint_probe locate MODEL [revision=R] [dir=D] [token=T] [files=tokenizer] [check=config]
+//   checkpoint_probe locate MODEL [revision=R] [dir=D] [token=T] [files=tokenizer]
+//                                 [format=safetensors|torch] [check=config]
 //   checkpoint_probe tensors FOLDER    a line for each: name, shape, and the bytes in hexadecimal or the error
 //   checkpoint_probe fnuz FOLDER       a line for each: name, and the values that its codes convert to or the error
 //   checkpoint_probe config FOLDER...  a line of JSON for each
@@ -25,6 +26,8 @@ void locate(std::span<const std::string> arguments) {
   }
   HubOptions options{.revision = settings["revision"], .download_dir = settings["dir"], .token = settings["token"]};
   if (settings["files"] == "tokenizer") options.files = HubOptions::Files::tokenizer;
+  if (settings["format"] == "safetensors") options.format = LoadFormat::safetensors;
+  if (settings["format"] == "torch") options.format = LoadFormat::torch;
   if (settings["check"] == "config") options.before_weights = [](const auto& folder) { read_model_config(folder); };
   fmt::print("{}\n", locate_model(arguments[0], options).string());
 }

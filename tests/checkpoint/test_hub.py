@@ -129,6 +129,41 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub, user, files):
     assert user.log == ""
 
 
+VOCABULARY = {"vocab.json": b"{}", "merges.txt": b""}
+OLD_SMALL = {name: content for name, content in SMALL.items() if name != "tokenizer.json"} | VOCABULARY
+PICKLE = {"pytorch_model.bin": b"whole"}
+PICKLES = {"pytorch_model-1.bin": b"one", "pytorch_model-2.bin": b"two"}
+PICKLES["pytorch_model.bin.index.json"] = json.dumps({"weight_map": {name: name for name in PICKLES}}).encode()
+
+
+@pytest.mark.parametrize(
+    ("wanted", "unwanted", "load_format"),
+    [
+        (OLD_SMALL | PICKLE, {"tf_model.h5": b"", "training_args.bin": b""}, "auto"),
+        (OLD_SMALL | PICKLES, {"pytorch_model-3.bin": b""}, "auto"),
+        (SINGLE, PICKLES | VOCABULARY, "auto"),
+        (SMALL | PICKLE, SHARDED, "torch"),
+    ],
+    ids=["single", "sharded", "newer files first", "by the flag"],
+)
+def test_older_files_are_fetched_only_in_place_of_the_newer(hub, user, wanted, unwanted, load_format):
+    commit = hub.publish(unwanted | wanted)
+    folder = user.locate(format=load_format)
+    assert contents(folder) == wanted
+    hub.front.requests.clear()
+    assert user.locate(format=load_format, revision=commit) == folder
+    assert user.locate(format=load_format, HF_HUB_OFFLINE=1) == folder
+    assert not hub.front.requests
+
+
+def test_a_pickle_can_be_ruled_out(hub, user):
+    hub.publish(OLD_SMALL | PICKLE)
+    assert "--load-format rules out its pytorch_model.bin" in user.error(format="safetensors")
+    assert not hub.storage.requests
+    user.locate()
+    assert "lacks model.safetensors" in user.error(format="safetensors", HF_HUB_OFFLINE=1)
+
+
 def test_a_terminal_gets_a_bar(user):
     screen, terminal = pty.openpty()
     user.finish(user.start(stderr=terminal))
@@ -349,11 +384,11 @@ def test_bad_arguments_are_explained(hub, user):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (SMALL | {"pytorch_model.bin": b""}, "pytorch_model.bin is a pickle"),
+        (SMALL | {"pytorch_model-00001-of-00002.bin": b""}, "needs pytorch_model.bin.index.json"),
         ({"q4.gguf": b""}, "q4.gguf is GGUF"),
         ({name: content for name, content in SHARDED.items() if "-3" not in name}, "has no model-3.safetensors"),
         (SMALL | {INDEX: b'{"weight_map": {"a": "../a.safetensors"}}', "../a.safetensors": b""}, "inside the model"),
-        (SINGLE | {"config.json": b'{"model_type": "opt"}'}, '"opt" is not supported'),
+        (SINGLE | {"config.json": b'{"model_type": "mamba"}'}, '"mamba" is not supported'),
     ],
 )
 def test_an_unusable_repository_is_refused_before_its_weights_are_fetched(hub, user, files, message):

@@ -145,7 +145,8 @@ TEST_F(Weights, M2_AWrongIndexIsRefused) {
 TEST_F(Weights, OtherFormatsAreRefusedByName) {
   const std::pair<const char*, const char*> cases[] = {
       {"README.md", "has no model.safetensors"},
-      {"pytorch_model.bin", "pytorch_model.bin is a pickle"},
+      {"pytorch_model-00001-of-00002.bin", "needs pytorch_model.bin.index.json"},
+      {"consolidated.00.pth", "consolidated.00.pth is not supported"},
       {"q4.gguf", "q4.gguf is GGUF"},
       {"adapter_model.safetensors", "LoRA adapter"},
       {"consolidated.safetensors", "Mistral's own format"},

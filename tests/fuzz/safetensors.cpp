@@ -4,7 +4,6 @@
 #include "checkpoint/safetensors.h"
 
 #include <cstring>
-#include <optional>
 
 #include "base/error.h"
 #include "fuzz/target.h"
@@ -23,9 +22,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   bytes += input;
   folder.write("model.safetensors", bytes);
 
-  std::optional<SafetensorsFile> file;
+  TensorFile file;
   try {
-    file.emplace(folder.path() / "model.safetensors");
+    file = read_safetensors(folder.path() / "model.safetensors");
   } catch (const Error&) {
     return 0;
   }
@@ -33,7 +32,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   std::memcpy(&length, bytes.data(), sizeof length);
   const std::string_view stored = std::string_view(bytes).substr(sizeof length + length);
   size_t total = 0;
-  for (const auto& [name, tensor] : file->tensors()) {
+  for (const auto& [name, tensor] : file.tensors) {
     // The first number in a type's name is its width.
     size_t bits = tensor.dtype == "BOOL" ? 8 : std::stoul(tensor.dtype.substr(tensor.dtype.find_first_of("123468")));
     for (const int64_t extent : tensor.shape) QUIRE_CHECK(extent >= 0 && !__builtin_mul_overflow(bits, extent, &bits));
