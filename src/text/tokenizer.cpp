@@ -38,6 +38,8 @@ struct Tokenizer::Parts {
     }
     if (spec.bos_token) bos = find(*spec.bos_token);
     if (spec.eos_token) eos = find(*spec.eos_token);
+    if (spec.add_bos && bos) prefix.push_back(*bos);
+    if (spec.add_eos && eos) suffix.push_back(*eos);
   }
 
   // Gives each added token its id in the vocabulary, or else the next free one. Of a token that is listed twice the

@@ -18,8 +18,8 @@ class Decoder;
 // A BPE tokenizer that gives the same ids as Hugging Face's. Immutable, so any thread may use it.
 class Tokenizer {
  public:
-  // Reads tokenizer.json, and tokenizer_config.json and special_tokens_map.json if they are there. Throws Error, with
-  // the name of the part, for one that is damaged or not supported.
+  // Reads tokenizer.json, or else vocab.json and merges.txt, and the files of settings that are there. Throws Error,
+  // with the name of the part, for one that is damaged or not supported.
   explicit Tokenizer(const std::filesystem::path& folder);
   Tokenizer(Tokenizer&&) noexcept;
   Tokenizer& operator=(Tokenizer&&) noexcept;

@@ -19,7 +19,10 @@ class TokenizerReader {
  public:
   using Json = nlohmann::json;
 
-  TokenizerReader(Json& root, BpeSpec& model) : root_(root), model_(model) {}
+  // vocab.json is a vocabulary and nothing else.
+  enum class File { tokenizer, vocabulary };
+
+  TokenizerReader(File file, Json& root, BpeSpec& model) : file_(file), root_(root), model_(model) {}
 
   bool null() { return scalar(nullptr); }
   bool boolean(bool value) { return scalar(value); }
@@ -58,7 +61,7 @@ class TokenizerReader {
   }
 
   bool start_object(size_t) {
-    const bool is_vocabulary = in_model_at("vocab");
+    const bool is_vocabulary = file_ == File::vocabulary ? open_.empty() : in_model_at("vocab");
     open(Json::object());
     if (is_vocabulary) place_ = Place::vocabulary;
     return true;
@@ -90,7 +93,7 @@ class TokenizerReader {
   }
 
   bool parse_error(size_t, const std::string&, const Json::exception& error) {
-    fail("tokenizer.json is not valid JSON: {}", error.what());
+    fail("{} is not valid JSON: {}", file_ == File::vocabulary ? "vocab.json" : "tokenizer.json", error.what());
   }
 
  private:
@@ -120,6 +123,7 @@ class TokenizerReader {
     open_.push_back(&insert(std::move(container)));
   }
 
+  File file_;
   Json& root_;
   BpeSpec& model_;
   std::vector<Json*> open_;  // the containers that are being filled, outermost first

@@ -1,11 +1,13 @@
 #include "text/tokenizer_spec.h"
 
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <map>
 #include <span>
 
 #include "base/error.h"
+#include "text/tokenizer_class.h"
 #include "text/tokenizer_reader.h"
 
 namespace quire::text {
@@ -251,64 +253,147 @@ Json read_settings(const fs::path& path) {
   return settings;
 }
 
-// Adds the tokens that Transformers adds to those of tokenizer.json.
-void read_side_files(const fs::path& folder, TokenizerSpec& spec) {
+constexpr std::array kRoles = {"bos_token", "eos_token", "unk_token", "sep_token",
+                               "pad_token", "cls_token", "mask_token"};
+constexpr const char* kTokensById = "added_tokens_decoder";
+constexpr const char* kExtraTokens = "extra_special_tokens";
+constexpr const char* kOlderExtraTokens = "additional_special_tokens";
+
+// tokenizer_config.json, and over it special_tokens_map.json if they are of the same age.
+Json read_config(const fs::path& folder) {
   Json config = read_settings(folder / "tokenizer_config.json");
   if (flag(config, "split_special_tokens")) fail("split_special_tokens is not supported");
+  if (config.contains(kOlderExtraTokens) && member(config, kExtraTokens).empty()) {
+    config[kExtraTokens] = std::move(config[kOlderExtraTokens]);
+  }
+  if (config.contains(kTokensById)) return config;
+  Json map = read_settings(folder / "special_tokens_map.json");
+  for (const auto& [key, value] : map.items()) config[key] = std::move(value);
+  return config;
+}
+
+using TokensById = std::map<int64_t, AddedToken>;
+
+TokensById read_tokens_by_id(const Json& config) {
+  TokensById tokens;
+  for (const auto& [id, token] : member(config, kTokensById).items()) {
+    tokens[Json::parse(id).get<int>()] = read_added_token(token, false);
+  }
+  return tokens;
+}
+
+TokensById read_added_tokens_file(const fs::path& folder, const Json& config) {
+  std::vector<std::string> special;
+  const auto note = [&](const Json& token) {
+    if (token.is_string() || token.contains("content")) special.push_back(read_added_token(token, true).content);
+  };
+  for (const char* role : kRoles) note(member(config, role));
+  for (const Json& token : member(config, kExtraTokens)) note(token);
+
+  TokensById tokens;
+  const Json ids = read_settings(folder / "added_tokens.json");
+  for (const auto& [content, id] : ids.items()) {
+    if (!id.is_number_unsigned()) fail("added_tokens.json gives {:?} no token id", content);
+    tokens[id.get<int64_t>()] = read_added_token(content, std::ranges::count(special, content) > 0);
+  }
+  return tokens;
+}
+
+// Adds the tokens that Transformers adds to those of the main file. Returns the ones that the settings call special.
+std::vector<std::string> add_tokens(const TokensById& listed, const Json& config, TokenizerSpec& spec) {
   auto& added = spec.added_tokens;
   const size_t in_main_file = added.size();
-  if (config.contains("added_tokens_decoder")) {
-    std::map<int, AddedToken> by_id;
-    for (const auto& [id, token] : config["added_tokens_decoder"].items()) {
-      by_id[Json::parse(id).get<int>()] = read_added_token(token, false);
-    }
-    for (const auto& [id, token] : by_id) {
-      if (std::ranges::find(added, token) == added.end()) added.push_back(token);
-    }
-  } else {
-    Json map = read_settings(folder / "special_tokens_map.json");
-    for (const auto& [key, value] : map.items()) config[key] = std::move(value);
+  for (const auto& [id, token] : listed) {
+    if (std::ranges::find(added, token) == added.end()) added.push_back(token);
   }
 
-  // A token with a role is special, unless it is left as tokenizer.json has it.
+  // A token with a role is special, unless it is left as tokenizer.json has it. A listed token keeps its other flags,
+  // and a new one takes those of its last role.
+  const size_t listed_count = added.size();
+  std::vector<std::string> special;
   const auto add_special = [&](const Json& value, bool has_role = true) -> std::optional<std::string> {
     if (!value.is_string() && !value.contains("content")) return std::nullopt;
     const AddedToken token = read_added_token(value, true);
-    if (std::ranges::find(added, token.content, &AddedToken::content) == added.end()) added.push_back(token);
+    const bool is_listed =
+        std::ranges::count(std::span(added).first(listed_count), token.content, &AddedToken::content) > 0;
+    if (!is_listed && std::ranges::find(added, token) == added.end()) added.push_back(token);
     for (AddedToken& other : std::span(added).subspan(in_main_file)) {
       if (has_role && other.content == token.content) other.special = true;
     }
-    return token.content;
+    return special.emplace_back(token.content);
   };
   spec.bos_token = add_special(member(config, "bos_token"));
   spec.eos_token = add_special(member(config, "eos_token"));
-  for (const char* key : {"unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
-    add_special(member(config, key));
-  }
+  for (const char* role : kRoles) add_special(member(config, role));
   for (const auto& [key, value] : config.items()) {
     if (key.ends_with("_token")) add_special(value);
   }
-  const Json& extra = member(config, "extra_special_tokens");
-  for (const Json& token : extra.empty() ? member(config, "additional_special_tokens") : extra) {
-    add_special(token, extra.is_object());
+  const Json& extra = member(config, kExtraTokens);
+  for (const Json& token : extra) add_special(token, extra.is_object());
+  if (!extra.is_array()) {
+    for (const Json& token : member(config, kOlderExtraTokens)) add_special(token, false);
   }
+  return special;
+}
+
+void read_steps(const Json& root, TokenizerSpec& spec) {
+  spec.normalizer = read_normalizer(member(root, "normalizer"));
+  spec.pre_tokenizer = read_pre_tokenizer(member(root, "pre_tokenizer"));
+  read_post_processor(member(root, "post_processor"), spec);
+  spec.decoder = read_decoder(member(root, "decoder"));
+}
+
+Json parse(const fs::path& path, TokenizerReader::File file, BpeSpec& model) {
+  Json root;
+  TokenizerReader reader(file, root, model);
+  Json::sax_parse(without_indentation(read_file(path)), &reader);
+  return root;
+}
+
+TokenizerSpec from_tokenizer_file(const fs::path& folder) {
+  TokenizerSpec spec;
+  const Json root = parse(folder / "tokenizer.json", TokenizerReader::File::tokenizer, spec.model);
+  read_model(member(root, "model"), spec.model);
+  for (const Json& token : member(root, "added_tokens")) spec.added_tokens.push_back(read_added_token(token, false));
+  read_steps(root, spec);
+  const Json config = read_config(folder);
+  add_tokens(read_tokens_by_id(config), config, spec);
+  return spec;
+}
+
+TokenizerSpec from_vocabulary_files(const fs::path& folder) {
+  Json config = read_config(folder);
+  const Json model = read_settings(folder / "config.json");
+  const std::string name =
+      string_at(member(config, "tokenizer_class").is_null() ? model : config, "tokenizer_class", "");
+  const TokenizerClass kind =
+      find_tokenizer_class(name, string_at(model, "model_type", ""), flag(config, "add_prefix_space"));
+
+  TokenizerSpec spec;
+  parse(folder / "vocab.json", TokenizerReader::File::vocabulary, spec.model);
+  if (spec.model.ids.empty()) fail("vocab.json is not an object that gives each token's id");
+  spec.model.merges = parse_merges(read_file(folder / "merges.txt"));
+  read_steps(Json::parse(kind.steps), spec);
+  spec.add_bos = flag(config, "add_bos_token");
+  spec.add_eos = flag(config, "add_eos_token");
+
+  const TokensById listed =
+      config.contains(kTokensById) ? read_tokens_by_id(config) : read_added_tokens_file(folder, config);
+  const Json defaults = Json::parse(kind.special_tokens);
+  for (const auto& [role, token] : defaults.items()) {
+    if (!config.contains(role)) config[role] = token;
+  }
+  for (const std::string& content : add_tokens(listed, config, spec)) {
+    if (kind.resets_special_tokens) spec.added_tokens.push_back({.content = content, .special = true});
+  }
+  return spec;
 }
 
 }  // namespace
 
 TokenizerSpec read_tokenizer_spec(const fs::path& folder) {
-  TokenizerSpec spec;
-  Json root;
-  TokenizerReader reader(root, spec.model);
-  Json::sax_parse(without_indentation(read_file(folder / "tokenizer.json")), &reader);
-  read_model(member(root, "model"), spec.model);
-  for (const Json& token : member(root, "added_tokens")) spec.added_tokens.push_back(read_added_token(token, false));
-  spec.normalizer = read_normalizer(member(root, "normalizer"));
-  spec.pre_tokenizer = read_pre_tokenizer(member(root, "pre_tokenizer"));
-  read_post_processor(member(root, "post_processor"), spec);
-  spec.decoder = read_decoder(member(root, "decoder"));
-  read_side_files(folder, spec);
-  return spec;
+  const bool is_older = !fs::exists(folder / "tokenizer.json") && fs::exists(folder / "vocab.json");
+  return is_older ? from_vocabulary_files(folder) : from_tokenizer_file(folder);
 }
 
 }  // namespace quire::text

@@ -23,6 +23,7 @@ struct TokenizerSpec {
   std::vector<int32_t> prefix, suffix;  // the special tokens around a text
   DecoderSpec decoder;
   std::optional<std::string> bos_token, eos_token;
+  bool add_bos = false, add_eos = false;  // as the prefix and the suffix, whose ids are not known yet
 };
 
 TokenizerSpec read_tokenizer_spec(const std::filesystem::path& folder);
