@@ -100,7 +100,8 @@ RunnerConfig choose_limits(const Backend& backend, int model_len, const ModelOpt
           .max_logprobs = options.max_logprobs,
           .logprobs_mode = options.logprobs_mode,
           .graphs = !options.enforce_eager,
-          .batch_invariant = options.batch_invariant};
+          .batch_invariant = options.batch_invariant,
+          .hybrid_cache = !options.disable_hybrid_kv_cache_manager};
 }
 
 // Builds the model without its weights, so that a layer which cannot run, or weights that cannot fit, are refused
@@ -183,7 +184,8 @@ std::unique_ptr<Runner> load_runner(const Checkpoint& checkpoint, const ModelOpt
                   .weights = weights,
                   .graphs = runner->graph_bytes(),
                   .block_bytes = runner->block_bytes(),
-                  .block_tokens = runner->block_tokens(),
+                  .groups = runner->capacity().groups,
+                  .step_tokens = config.step_tokens,
                   .model_len = model_len,
                   .model_limit = std::max(model_len, longest_context(checkpoint.config(), options))},
                  options);

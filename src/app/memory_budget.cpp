@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/math.h"
 
 namespace quire {
 namespace {
@@ -18,6 +17,24 @@ constexpr double kCpuUtilization = 0.92;
 constexpr int64_t kCpuDefaultCache = int64_t{4} << 30;
 constexpr int64_t kMostBlocks = std::numeric_limits<int>::max();
 
+void log_room(const MemoryFacts& facts, int64_t blocks, int model_len) {
+  const int block_tokens = facts.groups.front().block_tokens;
+  const int64_t tokens = blocks / std::ssize(facts.groups) * block_tokens;
+  double contexts = static_cast<double>(tokens) / model_len;
+  if (const std::optional<int> window = facts.groups.back().window) {
+    // Only one sequence at a time is in the middle of its prompt.
+    const int64_t prefilling = context_blocks(facts.groups, model_len, facts.step_tokens);
+    const int64_t decoding = context_blocks(facts.groups, model_len, 1);
+    contexts = 1 + static_cast<double>(blocks - prefilling) / static_cast<double>(decoding);
+    const auto sliding = std::ranges::count(facts.groups, window, &CacheSpec::window);
+    log::info(
+        "Cache groups: {} keeping the last {} tokens, {} keeping all; a context takes {} blocks, and {} in prefill",
+        sliding, *window, std::ssize(facts.groups) - sliding, decoding, prefilling);
+  }
+  log::info("KV cache: {} tokens in {} blocks of {}, enough for {:.1f} contexts of {} tokens", tokens, blocks,
+            block_tokens, contexts, model_len);
+}
+
 }  // namespace
 
 CacheSize size_cache(const MemoryFacts& facts, const ModelOptions& options) {
@@ -27,7 +44,9 @@ CacheSize size_cache(const MemoryFacts& facts, const ModelOptions& options) {
   // Other processes' memory is no part of Quire's share, but it is not free either.
   const int64_t within_share = share - use.allocated - use.runtime - facts.graphs;
   const int64_t within_free = std::max<int64_t>(use.free - facts.graphs - kHeadroom, 0);
-  const int64_t context_bytes = ceil_div(facts.model_len, facts.block_tokens) * facts.block_bytes;
+  const auto blocks_for = [&](int length) { return context_blocks(facts.groups, length, facts.step_tokens); };
+  const auto longest_in = [&](int64_t blocks) { return context_tokens(facts.groups, blocks, facts.step_tokens); };
+  const int64_t context_bytes = blocks_for(facts.model_len) * facts.block_bytes;
   const bool shorten = options.max_model_len == ModelOptions::kLongestThatFits;
 
   int64_t room = std::clamp<int64_t>(within_share, 0, within_free);  // what the flags let the cache have
@@ -39,7 +58,7 @@ CacheSize size_cache(const MemoryFacts& facts, const ModelOptions& options) {
                                                    : *options.kv_cache_memory_bytes;
     limit = options.num_gpu_blocks_override ? "--num-gpu-blocks-override" : "--kv-cache-memory-bytes";
   } else if (const auto& work = options.cache_for; work && !options.gpu_memory_utilization) {
-    const int64_t blocks = int64_t{work->sequences} * ceil_div(work->tokens, facts.block_tokens);
+    const int64_t blocks = int64_t{work->sequences} * blocks_for(work->tokens);
     bytes = std::max(std::min(blocks, kMostBlocks) * facts.block_bytes, shorten ? 0 : context_bytes);
     limit = "the batch";
   } else if (!facts.gpu && !options.gpu_memory_utilization && bytes > std::max(kCpuDefaultCache, context_bytes)) {
@@ -48,7 +67,7 @@ CacheSize size_cache(const MemoryFacts& facts, const ModelOptions& options) {
   }
 
   const int64_t blocks = std::min(bytes / facts.block_bytes, kMostBlocks);
-  const int64_t tokens = blocks * facts.block_tokens;
+  const int64_t tokens = longest_in(blocks);
   const std::string budget = fmt::format(
       "Memory budget: {} in all, {} free; weights {}, activations and tables {}, graphs {}, runtime {}; "
       "KV cache {} (set by {})",
@@ -56,21 +75,23 @@ CacheSize size_cache(const MemoryFacts& facts, const ModelOptions& options) {
       log::bytes(facts.graphs), log::bytes(use.runtime), log::bytes(blocks * facts.block_bytes), limit);
 
   if (bytes > within_free) {
+    // If every layer has a window, the cache may set no bound.
+    const int64_t longest = longest_in(within_free / facts.block_bytes);
     fail("the KV cache does not fit: at most {} is free for it, so the longest context that fits is {} tokens. {}",
-         log::bytes(within_free), within_free / facts.block_bytes * facts.block_tokens, budget);
+         log::bytes(within_free), longest > std::numeric_limits<int>::max() ? facts.model_limit : longest, budget);
   }
-  if (blocks == 0 || (tokens < facts.model_len && !shorten)) {
+  if (tokens == 0 || (tokens < facts.model_len && !shorten)) {
     fail(
         "too little memory: a context of {} tokens needs {} of KV cache, and the longest context that fits is {} "
-        "tokens. {}. Lower --max-model-len, use --kv-cache-dtype fp8, or allow more memory",
-        facts.model_len, log::bytes(context_bytes), tokens, budget);
+        "tokens. {}. Lower --max-model-len{}, use --kv-cache-dtype fp8, or allow more memory",
+        facts.model_len, log::bytes(context_bytes), tokens, budget,
+        facts.groups.back().window ? " or --max-num-batched-tokens" : "");
   }
   const int model_len = static_cast<int>(std::min<int64_t>(facts.model_len, tokens));
   log::info("{}", budget);
-  log::info("KV cache: {} tokens in {} blocks of {}, enough for {:.1f} contexts of {} tokens", tokens, blocks,
-            facts.block_tokens, static_cast<double>(tokens) / model_len, model_len);
+  log_room(facts, blocks, model_len);
   log::info("The longest context that fits is {} tokens; the model allows {}",
-            std::min(room / facts.block_bytes * facts.block_tokens, int64_t{facts.model_limit}), facts.model_limit);
+            std::min(longest_in(room / facts.block_bytes), int64_t{facts.model_limit}), facts.model_limit);
   return {.blocks = static_cast<int>(blocks), .model_len = model_len};
 }
 

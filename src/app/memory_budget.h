@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "app/model_options.h"
 #include "backend/memory.h"
+#include "step/cache_spec.h"
 
 namespace quire {
 
@@ -14,7 +16,8 @@ struct MemoryFacts {
   int64_t weights = 0;  // of use.allocated
   int64_t graphs = 0;
   int64_t block_bytes = 0;
-  int block_tokens = 0;
+  std::span<const CacheSpec> groups;
+  int step_tokens = 0;
   int model_len = 0;
   int model_limit = 0;  // the longest context that the model can take
 };

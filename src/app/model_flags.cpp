@@ -74,6 +74,8 @@ void add_capacity(FlagParser& parser, ModelOptions& model) {
   });
   memory.toggle("--disable-sliding-window", "Keep the context within the model's sliding window (off)",
                 model.disable_sliding_window);
+  memory.toggle("--disable-hybrid-kv-cache-manager", "Keep all blocks if only some layers have a window (off)",
+                model.disable_hybrid_kv_cache_manager);
   memory.add("--gpu-memory-utilization --device-memory-utilization", "SHARE",
              "The share of the GPU's memory to use, up to 1",
              [&model](Text value) { model.gpu_memory_utilization = parse_share(value); });

@@ -26,7 +26,8 @@ struct ModelOptions {
   std::optional<bool> fp8_queries;
   std::optional<int> max_model_len;  // kLongestThatFits, or a length
   bool allow_long_max_model_len = false;
-  bool disable_sliding_window = false;  // the context stays within the window
+  bool disable_sliding_window = false;           // the context stays within the window
+  bool disable_hybrid_kv_cache_manager = false;  // if only some layers have a window, they keep every block too
   std::optional<double> gpu_memory_utilization;
   std::optional<int64_t> kv_cache_memory_bytes;
   std::optional<int> num_gpu_blocks_override;

@@ -195,7 +195,7 @@ void check_room(const Capacity& capacity, int tokens, const ScoringOptions& opti
   if (tokens > capacity.model_len) {
     fail("a window of {} tokens exceeds the model length of {}: lower --window", tokens, capacity.model_len);
   }
-  if (const int64_t slots = int64_t{capacity.blocks} * capacity.groups.front().block_tokens; tokens > slots) {
+  if (const int64_t slots = context_tokens(capacity.groups, capacity.blocks, capacity.step_tokens); tokens > slots) {
     fail("a window of {} tokens exceeds the KV cache, which holds {}: lower --window", tokens, slots);
   }
   const int rows = std::min(capacity.rows, capacity.step_tokens);

@@ -58,7 +58,7 @@ constexpr Settings kFlags[] = {
      "--cache-aware-admission-threshold --cache-aware-admission-window"},
     {notice, "Quire lays out and indexes its own cache",
      "--prefix-caching-hash-algo --prefix-match-unit --prefix-cache-retention-interval --enable-extensible-kv-cache! "
-     "--disable-hybrid-kv-cache-manager! --enable-cumem-allocator!"},
+     "--enable-cumem-allocator!"},
     {notice, "Quire fetches only the files that it needs, and maps them",
      "--ignore-patterns... --safetensors-load-strategy --safetensors-prefetch-block-size "
      "--safetensors-prefetch-num-threads --shuffle-safetensors-files! --pt-load-map-location --use-tqdm-on-load! "

@@ -131,7 +131,7 @@ struct RopeStoreArgs {
 };
 
 // Shares out a step's attention work from the device-side lengths and block ids. Runs once a step, for all layers of
-// this shape.
+// this shape and block table. With a window it reads no block id, so the layers' tables may differ.
 struct PlanAttentionArgs {
   AttentionDesc layer;
   Batch batch;
@@ -141,8 +141,10 @@ struct PlanAttentionArgs {
 
 // out = softmax(scale * q k^T) v, where the token at position p sees the cached positions 0 to p, or the last
 // `layer.window` of them. Blocks that lie wholly before a sequence's earliest window are not read, except in
-// batch-invariant mode, where they must still hold their tokens.
+// batch-invariant mode, where the kInvariantOverreach positions before it must still hold their tokens.
 struct AttendArgs {
+  static constexpr int kInvariantOverreach = 191;
+
   AttentionDesc layer;
   Batch batch;
   RowTables tables;

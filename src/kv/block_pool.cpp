@@ -63,8 +63,9 @@ void BlockPool::publish(BlockId block, const BlockKey& key) {
 }
 
 void BlockPool::forget(BlockId block) {
-  QUIRE_CHECK(blocks_[block].references > 0);
-  drop_key(block);
+  if (blocks_[block].references > 0) return drop_key(block);
+  QUIRE_CHECK(blocks_[block].keyed == Keyed::indexed);
+  evict(block);
 }
 
 void BlockPool::forget_idle() {

@@ -35,7 +35,7 @@ class BlockPool {
   // Gives a held block its key. If another held block has that key too, the index keeps the other for now.
   void publish(BlockId block, const BlockKey& key);
 
-  // Takes a held block's key away, because its contents cannot be trusted.
+  // Takes a block's key away, because its contents cannot be trusted.
   void forget(BlockId block);
 
   // Empties every idle block.

@@ -107,16 +107,21 @@ void Attention::probe_cache(Backend& backend, const Tensor& qkv) const {
 }
 
 Activation Attention::operator()(Pass& pass, const Activation& x) const {
-  const AttentionPlan& plan = pass.plans[pass.probe ? 0 : group_->kind_of(layer_)];
+  const LayerCache& own = pass.caches[layer_];
+  const AttentionPlan& plan = pass.plans[own.plan];
   const AttentionDesc& shape = plan.layer;
   CacheLayer cache = scales_;
-  cache.pages = pass.pages[layer_];
+  cache.pages = own.pages;
+  Batch batch = pass.batch;
+  batch.slots = own.slots;
+  RowTables tables = pass.tables;
+  tables.blocks = own.blocks;
   const Tensor qkv = qkv_(pass, x, pass.scratch.projected);
   if (pass.probe) probe_cache(pass.backend, qkv);
 
   const Tensor q = pass.scratch.queries.view(shape.query_dtype(), pass.batch.tokens, out_.inputs());
   pass.backend.rope_store({.layer = shape,
-                           .batch = pass.batch,
+                           .batch = batch,
                            .qkv = qkv,
                            .frequencies = rotation_->device_frequencies.as<float>(),
                            .q_norm = q_norm_.as<float>(),
@@ -131,8 +136,8 @@ Activation Attention::operator()(Pass& pass, const Activation& x) const {
   const Activation mixed = out_.input_in(pass, pass.scratch.input);
   pass.produce(mixed, fused_, [&](const Activation& to) {
     pass.backend.attend({.layer = shape,
-                         .batch = pass.batch,
-                         .tables = pass.tables,
+                         .batch = batch,
+                         .tables = tables,
                          .q = q,
                          .scale = scale_,
                          .soft_cap = soft_cap_,

@@ -19,8 +19,8 @@ struct Rotation {
   float score_gain = 1;
 };
 
-// What a model's attention layers have in common: the rotations, the block size, and so one block table. They may
-// differ in window, cache type and query type. Layers that agree in those are of one kind, and share a plan.
+// What a model's attention layers have in common: the rotations and the block size. They may differ in window, cache
+// type and query type. Layers that agree in those are of one kind.
 class AttentionGroup {
  public:
   explicit AttentionGroup(Loader& loader);
@@ -34,8 +34,7 @@ class AttentionGroup {
 
   int layers() const { return static_cast<int>(kind_of_.size()); }
   std::span<const AttentionChoice> kinds() const { return kinds_; }
-  int kind_of(int layer) const { return kind_of_[layer]; }
-  const AttentionChoice& choice(int layer) const { return kinds_[kind_of(layer)]; }
+  const AttentionChoice& choice(int layer) const { return kinds_[kind_of_[layer]]; }
 
  private:
   AttentionDesc shape_;

@@ -33,8 +33,7 @@ void probe_keys(Backend& backend, const Model& model) {
   layer.fp8_queries = false;
   layer.block_tokens = kProbeTokens;
   const Buffer page = backend.allocate(backend.select(layer).page_bytes);
-  const std::vector pages(group.layers(), page.data());  // no layer reads its keys again
-  const AttentionPlan plan(backend, layer, 1, kProbeTokens);
+  AttentionPlan plan(backend, layer, 1, kProbeTokens);
   const Scratch scratch(backend, layer.dtype, kProbeTokens, model.widths());
 
   std::minstd_rand random(1);  // the standard fixes its sequence
@@ -52,6 +51,10 @@ void probe_keys(Backend& backend, const Model& model) {
   const Buffer rules = backend.uploaded(std::vector<RowRules>{{.prompt_length = kProbeTokens}});
   auto* const zero = starts.as<int32_t>();
   auto* const length = zero + 1;
+  plan.blocks = zero;
+  // One page does for all, since no layer reads its keys again.
+  const std::vector caches(group.layers(),
+                           LayerCache{.pages = page.data(), .blocks = zero, .slots = slots.as<int64_t>()});
   Pass pass{.backend = backend,
             .scratch = scratch,
             .batch = {.seqs = 1,
@@ -70,7 +73,7 @@ void probe_keys(Backend& backend, const Model& model) {
                        .max_blocks = 1,
                        .block_tokens = kProbeTokens,
                        .rules = rules.as<RowRules>()},
-            .pages = pages,
+            .caches = caches,
             .plans = {&plan, 1},
             .probe = true};
   model.forward(pass, model.embed(pass));

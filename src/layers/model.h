@@ -1,11 +1,8 @@
 #pragma once
 
-#include <vector>
-
 #include "layers/attention_group.h"
 #include "layers/linear.h"
 #include "layers/pass.h"
-#include "step/plan.h"
 
 namespace quire {
 
@@ -14,7 +11,6 @@ class Model {
  public:
   virtual ~Model() = default;
 
-  virtual std::vector<CacheSpec> cache_specs() const = 0;
   virtual const AttentionGroup& attention() const = 0;
   virtual Widths widths() const = 0;
 

@@ -33,8 +33,10 @@ AttentionPlan::AttentionPlan(Backend& backend, const AttentionDesc& layer, int s
     : layer(layer), workspace(backend.zeroed(backend.attention_workspace(layer, seqs, tokens))) {}
 
 void Pass::plan_attention() const {
+  RowTables own = tables;
   for (const AttentionPlan& plan : plans) {
-    backend.plan_attention({.layer = plan.layer, .batch = batch, .tables = tables, .workspace = plan.workspace.data()});
+    own.blocks = plan.blocks;
+    backend.plan_attention({.layer = plan.layer, .batch = batch, .tables = own, .workspace = plan.workspace.data()});
   }
 }
 

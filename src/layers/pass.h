@@ -42,12 +42,21 @@ struct Scratch {
   InputBuffer gated;  // apart from `input`, since an op may read that and write this
 };
 
-// Where a step's attention work is shared out, for all the layers of one kind.
+// Where a step's attention work is shared out, for layers of one kind.
 struct AttentionPlan {
   AttentionPlan(Backend& backend, const AttentionDesc& layer, int seqs, int tokens);
 
   AttentionDesc layer;
   Buffer workspace;
+  int32_t* blocks = nullptr;  // the block tables that it is made from
+};
+
+// A layer's part of the cache. Its group's `blocks` and `slots` stand in for those of the pass's tables and batch.
+struct LayerCache {
+  void* pages = nullptr;
+  int32_t* blocks = nullptr;
+  int64_t* slots = nullptr;
+  int plan = 0;
 };
 
 // The only tokens of a pass whose final states are wanted.
@@ -79,10 +88,10 @@ struct Pass {
   const Scratch& scratch;
   Batch batch;
   RowTables tables;
-  std::span<void* const> pages;          // by layer
-  std::span<const AttentionPlan> plans;  // by kind of layer
+  std::span<const LayerCache> caches;  // by layer
+  std::span<const AttentionPlan> plans;
   Picks picks;
-  bool probe = false;  // in `probe_keys`, where all layers follow the first plan and measure their keys
+  bool probe = false;  // in `probe_keys`, where all layers follow one plan and measure their keys
 };
 
 // The residual stream between blocks. Its value is the sum of the two, which the next norm takes as it goes.

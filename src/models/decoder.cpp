@@ -26,11 +26,6 @@ class Decoder final : public Model {
     if (logit_cap_ != 0) loader.backend().require(Feature::cap_logits);
   }
 
-  // Layers with a window keep the blocks behind it, so all share one table.
-  std::vector<CacheSpec> cache_specs() const override {
-    return {{.layers = group_.layers(), .block_tokens = group_.shape().block_tokens}};
-  }
-
   const AttentionGroup& attention() const override { return group_; }
 
   Widths widths() const override {

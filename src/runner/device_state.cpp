@@ -17,7 +17,7 @@ static_assert(LogitRules::kMaxAllowed + 2 * LogitRules::kMaxBias + LogitRules::k
               RowRules::kWords);
 
 DeviceState::DeviceState(Backend& backend, const Capacity& capacity)
-    : backend_(backend), rows_(capacity.rows), step_tokens_(capacity.step_tokens) {
+    : backend_(backend), rows_(capacity.rows), step_tokens_(capacity.step_tokens), groups_(capacity.groups.size()) {
   tables_.max_len = capacity.model_len;
   tables_.block_tokens = capacity.groups.front().block_tokens;
   tables_.max_blocks = ceil_div(tables_.max_len, tables_.block_tokens);
@@ -45,6 +45,12 @@ int64_t DeviceState::lay_out(int32_t* arena) {
   place(tables_.rules, rows_);
   place(tables_.blocks, int64_t{rows_} * tables_.max_blocks);
   place(tables_.tokens, int64_t{rows_} * tables_.max_len);
+  groups_.front() = {.blocks = tables_.blocks, .lengths = tables_.lengths, .slots = batch_.slots};
+  for (Group& group : std::span(groups_).subspan(1)) {
+    place(group.blocks, int64_t{rows_} * tables_.max_blocks);
+    place(group.lengths, rows_);
+    place(group.slots, step_tokens_);
+  }
   return bytes;
 }
 
@@ -55,6 +61,16 @@ Batch DeviceState::batch(int seqs, int tokens, int max_query) const {
   batch.tokens = tokens;
   batch.max_query = max_query;
   return batch;
+}
+
+void DeviceState::gather(const Batch& batch) const {
+  GatherInputsArgs args{.tables = tables_, .batch = batch};
+  for (const Group& group : groups_) {
+    args.tables.blocks = group.blocks;
+    args.tables.lengths = group.lengths;
+    args.batch.slots = group.slots;
+    backend_.gather_inputs(args);
+  }
 }
 
 // A write that continues the last one joins its run.
@@ -144,12 +160,12 @@ void DeviceState::apply(const StepPlan& plan, int seqs, Buffer& staging) {
                                .known = static_cast<int32_t>(init.tokens.size())};
     write(tables_.sampling + init.row, std::bit_cast<std::array<int32_t, sizeof sampling / sizeof(int32_t)>>(sampling));
     write_rules(init);
-    write(tables_.lengths + init.row, init.cached);
+    for (const Group& group : groups_) write(group.lengths + init.row, init.cached);
     write(tables_.tokens + int64_t{init.row} * tables_.max_len, init.tokens);
   }
   for (const BlockGrant& grant : plan.blocks) {
-    QUIRE_CHECK(grant.group == 0 && grant.row < rows_ && grant.index < tables_.max_blocks);
-    write(tables_.blocks + int64_t{grant.row} * tables_.max_blocks + grant.index, grant.block);
+    QUIRE_CHECK(grant.group < std::ssize(groups_) && grant.row < rows_ && grant.index < tables_.max_blocks);
+    write(groups_[grant.group].blocks + int64_t{grant.row} * tables_.max_blocks + grant.index, grant.block);
   }
   write_batch(plan, seqs);
 

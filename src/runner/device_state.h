@@ -14,8 +14,21 @@ class DeviceState {
  public:
   DeviceState(Backend& backend, const Capacity& capacity);
 
+  // What each cache group has to itself. `gather_inputs` runs once for each, and advances the lengths that it is given.
+  struct Group {
+    int32_t* blocks = nullptr;
+    int32_t* lengths = nullptr;
+    int64_t* slots = nullptr;
+  };
+
+  // These two are the first group's.
   const RowTables& tables() const { return tables_; }
   Batch batch(int seqs, int tokens, int max_query) const;
+
+  const Group& group(int index) const { return groups_[index]; }
+
+  // Enqueues the ops that fill `batch`, and every group's slots.
+  void gather(const Batch& batch) const;
 
   // For each Work that samples, in order: its row, and the index of its last token in the batch. If none does, token 0
   // is picked.
@@ -40,6 +53,7 @@ class DeviceState {
   Buffer arena_;
   RowTables tables_;
   Batch batch_;
+  std::vector<Group> groups_;
   const int32_t* sampled_rows_ = nullptr;
   const int32_t* picks_ = nullptr;
 

@@ -20,7 +20,16 @@ int next_graph_size(int rows, bool gpu) {
   return rows + (rows < 8 ? rows : rows < 128 ? 8 : rows < 256 ? 16 : rows < 512 ? 32 : 64);
 }
 
-Capacity capacity_of(const Model& model, const RunnerConfig& config) {
+CacheLayout layout_of(const AttentionGroup& attention, const RunnerConfig& config) {
+  std::vector<AttentionChoice> layers;
+  layers.reserve(attention.layers());
+  for (int layer = 0; layer < attention.layers(); ++layer) layers.push_back(attention.choice(layer));
+  return lay_out_cache(
+      layers,
+      {.model_len = config.model_len, .hybrid = config.hybrid_cache, .batch_invariant = config.batch_invariant});
+}
+
+Capacity capacity_of(const Model& model, const CacheLayout& layout, const RunnerConfig& config) {
   const int vocab_size = static_cast<int>(model.head().outputs());
   return {.rows = config.rows,
           .step_tokens = config.step_tokens,
@@ -28,7 +37,7 @@ Capacity capacity_of(const Model& model, const RunnerConfig& config) {
           .depth = config.depth,
           .vocab_size = vocab_size,
           .max_logprobs = config.max_logprobs < 0 ? vocab_size : std::min(config.max_logprobs, vocab_size),
-          .groups = model.cache_specs(),
+          .groups = layout.groups,
           .batch_invariant = config.batch_invariant};
 }
 
@@ -37,16 +46,18 @@ Capacity capacity_of(const Model& model, const RunnerConfig& config) {
 Runner::Runner(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model, const RunnerConfig& config)
     : backend_(std::move(backend)),
       model_(std::move(model)),
-      capacity_(capacity_of(*model_, config)),
+      layout_(layout_of(model_->attention(), config)),
+      capacity_(capacity_of(*model_, layout_, config)),
       state_(*backend_, capacity_),
       scratch_(*backend_, model_->attention().shape().dtype, config.step_tokens, model_->widths()),
       picked_(backend_->allocate(config.rows * model_->head().inputs() * size_of(scratch_.dtype))),
       sampler_(*backend_, model_->head().weight(), model_->logit_cap(), state_, capacity_, config.logprobs_mode),
-      pages_(capacity_.groups.front().layers),
       flights_(config.depth) {
-  QUIRE_CHECK(capacity_.groups.size() == 1 && config.rows <= config.step_tokens);
-  for (const AttentionChoice& kind : model_->attention().kinds()) {
-    plans_.emplace_back(*backend_, kind.layer, config.rows, config.step_tokens);
+  QUIRE_CHECK(config.rows <= config.step_tokens);
+  for (int layer = 0; layer < model_->attention().layers(); ++layer) {
+    const DeviceState::Group& group = state_.group(layout_.layers[layer].group);
+    const int plan = plan_for(model_->attention().choice(layer).layer, group.blocks);
+    caches_.push_back({.blocks = group.blocks, .slots = group.slots, .plan = plan});
   }
   for (Flight& flight : flights_) {
     flight.staging = backend_->allocate_host(kStagingBytes);
@@ -71,6 +82,17 @@ Runner::~Runner() {
   }
 }
 
+// Layers of one kind share a plan. Without a window it depends on their block ids, so they must share those too.
+int Runner::plan_for(const AttentionDesc& layer, int32_t* blocks) {
+  const auto found = std::ranges::find_if(plans_, [&](const AttentionPlan& plan) {
+    return plan.layer == layer && (layer.window > 0 || plan.blocks == blocks);
+  });
+  const auto index = static_cast<int>(found - plans_.begin());
+  if (found == plans_.end())
+    plans_.emplace_back(*backend_, layer, capacity_.rows, capacity_.step_tokens).blocks = blocks;
+  return index;
+}
+
 // A GPU library loads a kernel when it first needs it, which takes memory and time. So run passes of many sizes now,
 // and any shape that it cannot do ends the start. They are all padding, and need no cache.
 void Runner::warm_up() {
@@ -82,15 +104,8 @@ void Runner::warm_up() {
   first.done->wait();
 }
 
-int64_t Runner::block_bytes() const {
-  const AttentionGroup& attention = model_->attention();
-  int64_t bytes = 0;
-  for (int layer = 0; layer < attention.layers(); ++layer) bytes += attention.choice(layer).page_bytes;
-  return bytes;
-}
-
 int64_t Runner::graph_bytes() const {
-  return backend_->info().gpu ? std::ssize(graphs_) * std::ssize(pages_) * kGraphBytesPerLayer : 0;
+  return backend_->info().gpu ? std::ssize(graphs_) * std::ssize(caches_) * kGraphBytesPerLayer : 0;
 }
 
 void Runner::start(int blocks, int model_len) {
@@ -98,10 +113,8 @@ void Runner::start(int blocks, int model_len) {
   capacity_.blocks = blocks;
   capacity_.model_len = model_len;
   cache_ = backend_->allocate(blocks * block_bytes());
-  auto* next = cache_.as<std::byte>();
-  for (int layer = 0; layer < std::ssize(pages_); ++layer) {
-    pages_[layer] = next;
-    next += blocks * model_->attention().choice(layer).page_bytes;
+  for (size_t layer = 0; layer < caches_.size(); ++layer) {
+    caches_[layer].pages = cache_.as<std::byte>() + blocks * layout_.layers[layer].offset;
   }
   for (auto& [rows, graph] : graphs_) {
     graph = backend_->capture([this, size = rows] { run_pass(state_.batch(size, size, 1), size); });
@@ -115,12 +128,12 @@ void Runner::run_pass(const Batch& batch, int picks, bool all_states) {
             .scratch = scratch_,
             .batch = batch,
             .tables = state_.tables(),
-            .pages = pages_,
+            .caches = caches_,
             .plans = plans_};
   // A pass cannot go on with no token at all, so one that wants none keeps its first.
   const Tensor picked = picked_.view(scratch_.dtype, std::max(picks, 1), model_->head().inputs());
   if (!all_states && picked.rows < batch.tokens) pass.picks = {.indices = state_.picks(), .residual = picked};
-  backend_->gather_inputs({.tables = pass.tables, .batch = batch});
+  state_.gather(batch);
   final_ = model_->finish(pass, model_->forward(pass, model_->embed(pass)));
   if (picks == 0) return;
   if (final_.rows > picks) backend_->take_rows({.table = final_, .indices = state_.picks(), .out = picked});

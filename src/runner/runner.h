@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "layers/model.h"
+#include "runner/cache_layout.h"
 #include "runner/device_state.h"
 #include "runner/sampler.h"
 #include "step/executor.h"
@@ -21,6 +22,7 @@ struct RunnerConfig {
   LogprobsMode logprobs_mode = LogprobsMode::raw_logprobs;
   bool graphs = true;
   bool batch_invariant = false;  // the back end is, and needs what backend/ops.h promises it
+  bool hybrid_cache = true;      // see CacheRules
 };
 
 struct StepCounts {
@@ -39,8 +41,7 @@ class Runner final : public Executor {
   Runner(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model, const RunnerConfig& config);
   ~Runner() override;
 
-  int block_tokens() const { return capacity_.groups.front().block_tokens; }
-  int64_t block_bytes() const;  // in all layers together
+  int64_t block_bytes() const { return layout_.block_bytes; }
   int64_t graph_bytes() const;  // an upper estimate of what `start` needs beside the cache
 
   // `model_len` may be less than the config's.
@@ -63,10 +64,12 @@ class Runner final : public Executor {
 
   Flight& flight(int64_t step) { return flights_[step % std::ssize(flights_)]; }
   void run_pass(const Batch& batch, int picks, bool all_states = false);
+  int plan_for(const AttentionDesc& layer, int32_t* blocks);
   void warm_up();
 
   std::unique_ptr<Backend> backend_;  // first, since all that follows holds its memory
   std::unique_ptr<Model> model_;
+  CacheLayout layout_;
   Capacity capacity_;
   DeviceState state_;
   Scratch scratch_;
@@ -75,8 +78,8 @@ class Runner final : public Executor {
   Sampler sampler_;
   Tensor final_;  // what Model::finish gave: the same memory in every pass
   Buffer cache_;
-  std::vector<void*> pages_;
-  std::map<int, Graph> graphs_;  // decode passes, by their number of rows
+  std::vector<LayerCache> caches_;  // by layer
+  std::map<int, Graph> graphs_;     // decode passes, by their number of rows
 
   std::vector<Flight> flights_;
   StepCounts counts_;

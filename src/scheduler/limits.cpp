@@ -16,7 +16,7 @@ template <class... Args>
 }
 
 int64_t cache_tokens(const Capacity& capacity) {
-  return static_cast<int64_t>(capacity.blocks) * capacity.groups.front().block_tokens;
+  return context_tokens(capacity.groups, capacity.blocks, capacity.step_tokens);
 }
 
 void check_ids(std::span<const Token> tokens, int vocab_size, const char* param) {

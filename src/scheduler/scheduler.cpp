@@ -14,7 +14,7 @@ namespace {
 using Stage = Sequence::Stage;
 
 int block_tokens_of(const Capacity& capacity) {
-  QUIRE_CHECK(capacity.groups.size() == 1 && capacity.groups.front().block_tokens > 0);
+  QUIRE_CHECK(!capacity.groups.empty());
   QUIRE_CHECK(capacity.rows > 0 && capacity.step_tokens > 0 && capacity.depth > 0);
   return capacity.groups.front().block_tokens;
 }
@@ -53,21 +53,21 @@ TokenEvent error_event(const Sequence& sequence, std::string reason) {
 // A plan in the making.
 struct Scheduler::Draft {
   StepPlan plan;
-  std::vector<Handle> sequences;    // of plan.work
-  std::vector<Handle> constrained;  // those of them that sample under a grammar
+  Step step;
+  std::vector<Handle> constrained;  // those of its sequences that sample under a grammar
   std::chrono::steady_clock::time_point now;
-  Handle next;      // the running sequence to visit next
-  int budget = 0;   // tokens left
-  int growing = 0;  // running sequences that will need another block
+  Handle next;     // the running sequence to visit next
+  int budget = 0;  // tokens left
+  int spare = 0;   // a block in each group, for each planned sequence that will need more
   bool short_of_blocks = false;
-  int due_back = 0;  // once short: blocks that leaving sequences will return, less those already waited for
+  int due_back = 0;  // once short: blocks that the steps in flight will return, less those already waited for
 };
 
 Scheduler::Scheduler(Capacity capacity, SchedulerConfig config)
     : capacity_(std::move(capacity)),
       config_(config),
       block_tokens_(block_tokens_of(capacity_)),
-      pool_(capacity_.blocks) {
+      cache_(capacity_.groups, capacity_.blocks, capacity_.step_tokens) {
   for (Row row = capacity_.rows - 1; row >= 0; --row) free_rows_.push_back(row);
 }
 
@@ -127,20 +127,20 @@ bool Scheduler::reset_prefix_cache(bool reset_running) {
   QUIRE_CHECK(steps_.empty());
   if (!running_.empty() && !reset_running) return false;
   while (!running_.empty()) preempt(running_.begin());
-  pool_.forget_idle();
+  cache_.forget_idle();
   return true;
 }
 
 std::optional<StepPlan> Scheduler::plan(std::chrono::steady_clock::time_point now) {
   Draft draft{.now = now, .budget = capacity_.step_tokens};
   draft.plan.work.reserve(running_.size());
-  draft.sequences.reserve(running_.size());
+  draft.step.sequences.reserve(running_.size());
   plan_running(draft);
   // A newcomer must not take the blocks that others wait for, nor pass a preempted sequence.
   bool admitting = !draft.short_of_blocks && preempted_ == 0;
   while (admitting && !line_.empty()) admitting = admit(line_.begin()->second, draft);
-  if (draft.sequences.empty()) return std::nullopt;
-  steps_.push_back(std::move(draft.sequences));
+  if (draft.step.sequences.empty()) return std::nullopt;
+  steps_.push_back(std::move(draft.step));
   constrained_ = std::move(draft.constrained);
   return std::move(draft.plan);
 }
@@ -166,26 +166,54 @@ void Scheduler::plan_running(Draft& draft) {
   }
 }
 
-// Finds a decoding sequence its next block, preempting for it if need be. False if it must sit this step out, because
-// a step in flight still names that block, or because it was preempted itself.
+// Finds a sequence the blocks for its next chunk. Only for the first token does it preempt; the rest of the chunk is
+// cut to the blocks that no decode is about to need. False if it must sit this step out.
 bool Scheduler::grow(Handle sequence, Draft& draft) {
-  while (pool_.available() == 0) {
-    if (!std::exchange(draft.short_of_blocks, true)) {
-      for (const Sequence& other : leaving_) draft.due_back += blocks_due_back(other);
+  const int begin = sequence->slots / block_tokens_;
+  int end = begin;
+  int blocks = 0;
+  if (sequence->planned == sequence->slots) {
+    blocks = cache_.lacking(sequence->blocks, end++);
+    if (!make_room(sequence, blocks, draft)) return false;
+  }
+  for (const int wanted = chunk_end(*sequence, draft); end * block_tokens_ < wanted; ++end) {
+    blocks += cache_.lacking(sequence->blocks, end);
+    if (blocks + draft.spare > cache_.available()) {
+      note_shortage(draft);
+      break;
     }
-    if (draft.due_back > 0) {
-      --draft.due_back;
+  }
+  cache_.extend(sequence->blocks, begin, end, {sequence->row, draft.plan.blocks});
+  sequence->slots = end * block_tokens_;
+  return true;
+}
+
+// Preempts until `blocks` are available. False if a step in flight still names some of them, or if the sequence was
+// preempted itself.
+bool Scheduler::make_room(Handle sequence, int blocks, Draft& draft) {
+  while (cache_.available() < blocks) {
+    note_shortage(draft);
+    if (const int missing = blocks - cache_.available(); draft.due_back >= missing) {
+      draft.due_back -= missing;
       return false;
     }
     // A victim that has work in this draft keeps it, and leaves as it would from a step in flight.
     const auto victim = next_victim();
     if (victim == draft.next) ++draft.next;
     preempt(victim);
-    if (victim->stage == Stage::preempted) draft.due_back += blocks_due_back(*victim);
+    if (victim->stage == Stage::preempted) draft.due_back += cache_.freed_by_release(victim->blocks);
     if (sequence->stage != Stage::running) return false;
   }
-  grant(*sequence, pool_.allocate(), draft);
   return true;
+}
+
+// A block behind the window of a sequence that then leaves is counted twice, which can only put a preemption off until
+// the next plan.
+void Scheduler::note_shortage(Draft& draft) const {
+  if (std::exchange(draft.short_of_blocks, true)) return;
+  for (const Sequence& other : leaving_) draft.due_back += cache_.freed_by_release(other.blocks);
+  if (cache_.windowed() == 0) return;
+  for (const Sequence& other : running_) draft.due_back += cache_.freed_by_slide(other.blocks, other.planned);
 }
 
 Scheduler::Handle Scheduler::next_victim() {
@@ -194,24 +222,23 @@ Scheduler::Handle Scheduler::next_victim() {
   return std::ranges::max_element(running_, {}, &Sequence::rank);
 }
 
-int Scheduler::blocks_due_back(const Sequence& sequence) const {
-  return static_cast<int>(std::count_if(sequence.blocks.begin(), sequence.blocks.end(),
-                                        [&](BlockId block) { return pool_.references(block) == 1; }));
-}
-
+// Groups with a window take their blocks chunk by chunk. What they will need is only checked here, not set aside: while
+// a prompt is under way it uses up the budget, so nothing is admitted after it.
 bool Scheduler::admit(Handle sequence, Draft& draft) {
-  const int blocks = ceil_div(sequence->length, block_tokens_);
-  // One spare block for each sequence that will grow, so that what is admitted is not preempted straight away.
-  const int spare = draft.growing + (outgrows(*sequence, blocks * block_tokens_) ? 1 : 0);
+  const int entries = ceil_div(sequence->length, block_tokens_);
+  // One spare block in each group for each sequence that will grow, so that what is admitted is not preempted straight
+  // away. The cost has this sequence's own, for the groups with a window.
+  const bool grows = outgrows(*sequence, entries * block_tokens_);
+  const int spare = draft.spare + (grows ? cache_.groups() - cache_.windowed() : 0);
   Sequence::Needs& needs = sequence->needs;
-  const auto fits = [&] { return needs.blocks + spare <= pool_.available() && needs.tokens <= draft.budget; };
+  const auto fits = [&] { return needs.blocks + spare <= cache_.available() && needs.tokens <= draft.budget; };
   if (free_rows_.empty() || !fits()) return false;
 
-  const std::vector<BlockId> hits = find_prefix(*sequence);
-  const int cached = static_cast<int>(hits.size()) * block_tokens_;
+  BlockTable prefix = find_prefix(*sequence);
+  const int hits = cache_.entries(prefix);
+  const int cached = hits * block_tokens_;
   const int rest = sequence->length - cached;
-  needs.blocks = blocks;
-  for (const BlockId block : hits) needs.blocks -= pool_.references(block) > 0 ? 1 : 0;
+  needs.blocks = cache_.cost(prefix, entries, grows);
   // A resumed sequence may have outgrown a whole step, and is then split whatever the setting.
   needs.tokens = config_.chunked_prefill || rest > capacity_.step_tokens ? 1 : rest;
   if (!fits()) return false;
@@ -232,26 +259,29 @@ bool Scheduler::admit(Handle sequence, Draft& draft) {
   }
   draft.plan.admitted.push_back({sequence->row, sequence->tokens, cached, sequence->sampling, sequence->prompt_length});
   if (sequence->sampling.rules.min_tokens > 0) draft.plan.admitted.back().stop_tokens = sequence->stop_tokens;
-  for (const BlockId block : hits) {
-    pool_.share(block);
-    grant(*sequence, block, draft);
-  }
-  while (sequence->slots < sequence->length) grant(*sequence, pool_.allocate(), draft);
+  const GroupedCache::Grants grants{sequence->row, draft.plan.blocks};
+  const int end = cache_.windowed() > 0 ? ceil_div(chunk_end(*sequence, draft), block_tokens_) : entries;
+  sequence->blocks = std::move(prefix);
+  cache_.share(sequence->blocks, grants);
+  cache_.reserve(sequence->blocks, entries, grants);
+  cache_.extend(sequence->blocks, hits, end, grants);
+  sequence->slots = end * block_tokens_;
   add_work(sequence, draft);
   return true;
 }
 
-void Scheduler::grant(Sequence& sequence, BlockId block, Draft& draft) {
-  draft.plan.blocks.push_back({.row = sequence.row, .index = static_cast<int>(sequence.blocks.size()), .block = block});
-  sequence.blocks.push_back(block);
-  sequence.slots += block_tokens_;
+// Where its next Work ends, given the blocks.
+int Scheduler::chunk_end(const Sequence& sequence, const Draft& draft) const {
+  const int start = sequence.planned;
+  const int end = start + std::min(sequence.promised - start, draft.budget);
+  if (!capacity_.batch_invariant) return end;
+  return std::min(end, start < sequence.prompt_length ? sequence.prompt_length : start + Capacity::kOutputChunk);
 }
 
 void Scheduler::add_work(Handle sequence, Draft& draft) {
   const int start = sequence->planned;
   const bool prompt = start < sequence->prompt_length;
-  int end = start + std::min(sequence->promised - start, draft.budget);
-  if (capacity_.batch_invariant) end = std::min(end, prompt ? sequence->prompt_length : start + Capacity::kOutputChunk);
+  const int end = std::min(chunk_end(*sequence, draft), sequence->slots);
   const bool sample = end == sequence->promised;
   const int logits = std::max(0, end - std::max(start, sequence->next_logits));
   // The first event takes the prompt's scores with it, so a sequence that resumes after that needs none.
@@ -265,9 +295,10 @@ void Scheduler::add_work(Handle sequence, Draft& draft) {
                              .scores = scores,
                              .prompt = prompt});
   if (sample && sequence->constrained) draft.constrained.push_back(sequence);
-  draft.sequences.push_back(sequence);
+  draft.step.sequences.push_back(sequence);
+  if (cache_.windowed() > 0) draft.step.ends.push_back(end);
   draft.budget -= end - start;
-  if (outgrows(*sequence, sequence->slots)) ++draft.growing;
+  if (outgrows(*sequence, sequence->slots)) draft.spare += cache_.groups();
 
   ++sequence->steps;
   sequence->planned = end;
@@ -275,7 +306,7 @@ void Scheduler::add_work(Handle sequence, Draft& draft) {
   publish(*sequence);
   if (sample && ++sequence->promised == sequence->limit) {
     withdraw(sequence, Stage::ending);
-    if (draft.short_of_blocks) draft.due_back += blocks_due_back(*sequence);
+    if (draft.short_of_blocks) draft.due_back += cache_.freed_by_release(sequence->blocks);
   }
 }
 
@@ -292,15 +323,9 @@ const BlockKey& Scheduler::key(Sequence& sequence, int index) {
 }
 
 // Stops short of the last token, which is always run for its logits.
-std::vector<BlockId> Scheduler::find_prefix(Sequence& sequence) {
+BlockTable Scheduler::find_prefix(Sequence& sequence) {
   const int reusable = sequence.reads_cache ? (sequence.length - 1) / block_tokens_ : 0;
-  std::vector<BlockId> hits;
-  for (int index = 0; index < reusable; ++index) {
-    const BlockId block = pool_.find(key(sequence, index));
-    if (block == kNoBlock) break;
-    hits.push_back(block);
-  }
-  return hits;
+  return cache_.find(reusable, [&](int index) -> const BlockKey& { return key(sequence, index); });
 }
 
 // Indexes the full blocks whose tokens are known and whose writing is planned. A reader can only come in the same step
@@ -310,13 +335,14 @@ void Scheduler::publish(Sequence& sequence) {
   const int ready = std::min(sequence.planned, static_cast<int>(sequence.tokens.size()));
   for (; ready - sequence.published >= block_tokens_; sequence.published += block_tokens_) {
     const int index = sequence.published / block_tokens_;
-    pool_.publish(sequence.blocks[index], key(sequence, index));
+    cache_.publish(sequence.blocks, index, key(sequence, index));
   }
 }
 
 std::vector<TokenEvent> Scheduler::commit(StepResult result) {
-  QUIRE_CHECK(!steps_.empty() && result.rows.size() == steps_.front().size());
-  const std::vector<Handle> sequences = std::move(steps_.front());
+  QUIRE_CHECK(!steps_.empty() && result.rows.size() == steps_.front().sequences.size());
+  const Step step = std::move(steps_.front());
+  const std::vector<Handle>& sequences = step.sequences;
   steps_.pop_front();
   if (steps_.empty()) constrained_.clear();
   // Before anything changes, so that a bad result loses no request's last event.
@@ -328,9 +354,12 @@ std::vector<TokenEvent> Scheduler::commit(StepResult result) {
     const auto sequence = sequences[i];
     if (result.rows[i].failed) {
       sequence->failed = true;
-      for (const BlockId block : sequence->blocks) pool_.forget(block);
+      cache_.forget(sequence->blocks, sequence->published / block_tokens_,
+                    [&](int index) -> const BlockKey& { return key(*sequence, index); });
     }
     if (sequence->open) deliver(sequence, result.rows[i], events);
+    // Later steps in flight start from this one's end, so none of them names what goes.
+    if (!step.ends.empty() && sequence->stage == Stage::running) cache_.slide(sequence->blocks, step.ends[i]);
     if (--sequence->steps == 0 && sequence->stage != Stage::running) settle(sequence);
   }
   ++counts_.steps;
@@ -397,7 +426,7 @@ void Scheduler::withdraw(Handle sequence, Stage stage) {
 
 // Frees the row and blocks of a withdrawn sequence that no step names.
 void Scheduler::settle(Handle sequence) {
-  pool_.release(sequence->blocks);
+  cache_.release(sequence->blocks);
   free_rows_.push_back(sequence->row);
   if (sequence->stage == Stage::ending) {
     QUIRE_CHECK(!sequence->open);  // or the executor left out a token
@@ -406,7 +435,6 @@ void Scheduler::settle(Handle sequence) {
   }
   --preempted_;
   sequence->stage = Stage::waiting;
-  sequence->blocks.clear();
   sequence->slots = sequence->planned = 0;
   sequence->scores.clear();  // a prompt that was half scored starts again
   waiting_.splice(waiting_.end(), leaving_, sequence);

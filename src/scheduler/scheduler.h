@@ -10,7 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "kv/block_pool.h"
+#include "kv/grouped_cache.h"
 #include "scheduler/policy.h"
 #include "scheduler/sequence.h"
 #include "step/executor.h"
@@ -71,7 +71,7 @@ class Scheduler {
   int in_flight() const { return static_cast<int>(steps_.size()); }
   int waiting() const { return static_cast<int>(waiting_.size()); }
   int running() const { return static_cast<int>(open_.size()) - waiting(); }
-  int used_blocks() const { return pool_.held(); }
+  int used_blocks() const { return cache_.held(); }
   const SchedulerCounts& counts() const { return counts_; }
 
  private:
@@ -79,16 +79,22 @@ class Scheduler {
   using Handle = Queue::iterator;  // stays valid as a sequence moves between queues
   struct Draft;
 
+  struct Step {
+    std::vector<Handle> sequences;  // of each Work
+    std::vector<int> ends;          // the position after each, if some group has a window
+  };
+
   void plan_running(Draft& draft);
   bool grow(Handle sequence, Draft& draft);
+  bool make_room(Handle sequence, int blocks, Draft& draft);
+  void note_shortage(Draft& draft) const;
   Handle next_victim();
   bool admit(Handle sequence, Draft& draft);
   void add_work(Handle sequence, Draft& draft);
-  void grant(Sequence& sequence, BlockId block, Draft& draft);
-  int blocks_due_back(const Sequence& sequence) const;
+  int chunk_end(const Sequence& sequence, const Draft& draft) const;
 
   const BlockKey& key(Sequence& sequence, int index);
-  std::vector<BlockId> find_prefix(Sequence& sequence);
+  BlockTable find_prefix(Sequence& sequence);
   void publish(Sequence& sequence);
 
   void deliver(Handle sequence, RowResult& result, std::vector<TokenEvent>& events);
@@ -100,7 +106,7 @@ class Scheduler {
   Capacity capacity_;
   SchedulerConfig config_;
   int block_tokens_;
-  BlockPool pool_;
+  GroupedCache cache_;
   KeyChain chain_;
   std::vector<Row> free_rows_;
 
@@ -109,9 +115,9 @@ class Scheduler {
   Queue running_;                          // by admission, so only the last can be in the middle of its prompt
   Queue leaving_;                          // preempted or ending, and named by a step in flight
   std::unordered_multimap<RequestId, Handle> open_;
-  std::deque<std::vector<Handle>> steps_;  // in flight, oldest first: the sequence of each Work
-  std::vector<Handle> constrained_;        // see `constrained_rows`; closed ones too
-  int preempted_ = 0;                      // of `leaving_`
+  std::deque<Step> steps_;           // in flight, oldest first
+  std::vector<Handle> constrained_;  // see `constrained_rows`; closed ones too
+  int preempted_ = 0;                // of `leaving_`
   int64_t arrivals_ = 0;
   SchedulerCounts counts_;
 };

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "kv/block_key.h"
+#include "kv/grouped_cache.h"
 #include "scheduler/repetition.h"
 #include "step/plan.h"
 
@@ -41,7 +41,7 @@ struct Sequence {
   int length = 0;         // the prompt and the output that was handed over
   int promised = 0;       // `length` once those steps have run
   int limit = 0;          // the length that ends it
-  int slots = 0;          // tokens that `blocks` has room for
+  int slots = 0;          // tokens that `blocks` has room for, or has passed, in every group
   int published = 0;      // tokens in the blocks that it found in the prefix index or gave to it
   int next_logits = 0;    // the first position whose logits are wanted and not yet planned
   int cached_tokens = 0;  // that the prefix cache served at its first admission
@@ -54,7 +54,7 @@ struct Sequence {
 
   std::vector<Token> stop_tokens;  // sorted
   std::vector<Logprobs> scores;    // of the prompt so far, until the first event
-  std::vector<BlockId> blocks;
+  BlockTable blocks;
   BlockKey root{};             // the parent of its first block
   std::vector<BlockKey> keys;  // of the first full blocks of `tokens`, made when first needed
   SamplingParams sampling;

@@ -211,9 +211,10 @@ void PagedModel::load_batch(const Step& step, const std::vector<Work>& work) {
 }
 
 void PagedModel::release_blocks(int row) {
-  if (layer_.window == 0 || tables_.rules) return;
+  if (layer_.window == 0) return;
+  const int kept = layer_.window + (tables_.rules ? AttendArgs::kInvariantOverreach : 0);
   Sequence& sequence = sequences_[row];
-  for (; (sequence.released + 1) * layer_.block_tokens <= sequence.length() + 1 - layer_.window; ++sequence.released) {
+  for (; (sequence.released + 1) * layer_.block_tokens <= sequence.length() + 1 - kept; ++sequence.released) {
     device_->fill(static_cast<std::byte*>(rope_.cache.pages) + sequence.blocks[sequence.released] * page_bytes_,
                   kPoison, page_bytes_);
   }

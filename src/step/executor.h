@@ -11,7 +11,7 @@ struct Capacity {
   int rows = 0;
   int step_tokens = 0;
   int model_len = 0;  // of a row, with the token that a step appends
-  int blocks = 0;     // all usable: none is held back for padding
+  int blocks = 0;     // for all groups together, and all usable: none is held back for padding
   int depth = 1;      // steps in flight
   int vocab_size = 0;
   int max_logprobs = 0;

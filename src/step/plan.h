@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <vector>
 
+#include "step/cache_spec.h"
 #include "step/request.h"
 
 // What the scheduler tells an executor, and what comes back. Plain values, so a plan can be logged, replayed or sent.
@@ -11,13 +11,6 @@ namespace quire {
 
 using Row = int32_t;  // a sequence's place in the executor's tables, from admission until it leaves
 using BlockId = int32_t;
-
-// One group of layers that share a block table.
-struct CacheSpec {
-  int layers = 0;
-  int block_tokens = 0;
-  std::optional<int> window;
-};
 
 // A sequence takes a row. One that resumes after preemption looks the same, with its output so far in `tokens`.
 struct RowInit {
@@ -29,7 +22,8 @@ struct RowInit {
   std::vector<Token> stop_tokens;  // only if `min_tokens` needs them
 };
 
-// Entry `index` of a row's block table.
+// Entry `index` of a row's block table in one group. A table with a window gets no entry that is already behind it, and
+// is not told when one falls behind.
 struct BlockGrant {
   Row row = 0;
   int group = 0;

@@ -1,10 +1,12 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <climits>
 #include <set>
 #include <stdexcept>
 #include <vector>
 
-#include "kv/block_pool.h"
+#include "kv/grouped_cache.h"
 
 namespace quire {
 namespace {
@@ -131,6 +133,69 @@ TEST(BlockPool, AForgottenBlockNeverReturnsToTheIndex) {
   EXPECT_EQ(pool.find(key(0)), blocks[0]);
   EXPECT_EQ(pool.find(key(1)), kNoBlock);
   EXPECT_EQ(pool.find(key(2)), blocks[2]);
+}
+
+TEST(CacheSpec, A3TheBlocksInUseAreThoseOfTheWorstStep) {
+  for (int window = 2; window < 20; ++window) {
+    for (int step = 1; step < 20; ++step) {
+      const CacheSpec group{.block_tokens = 4, .window = window};
+      size_t worst = 0;
+      for (int start = 0; start < 30; ++start) {
+        std::set<int> touched;
+        for (int position = std::max(0, start - window + 1); position < start + step; ++position) {
+          touched.insert(position / 4);
+        }
+        ASSERT_EQ(group.first_block(start), *touched.begin());
+        worst = std::max(worst, touched.size());
+      }
+      ASSERT_EQ(group.blocks_in_use(100, step), static_cast<int>(worst));
+    }
+  }
+}
+
+TEST(CacheSpec, TheLongestContextIsTheLastThatFits) {
+  const std::vector<CacheSpec> groups{{.block_tokens = 4}, {.block_tokens = 4, .window = 9}};
+  for (int blocks = 0; blocks < 40; ++blocks) {
+    const int longest = static_cast<int>(context_tokens(groups, blocks, 8));
+    EXPECT_LE(context_blocks(groups, longest, 8), blocks);
+    EXPECT_GT(context_blocks(groups, longest + 1, 8), blocks);
+  }
+  EXPECT_EQ(context_tokens(std::span(groups).last(1), 4, 8), 16);
+  EXPECT_GT(context_tokens(std::span(groups).last(1), 5, 8), INT_MAX);
+}
+
+// For every choice of the blocks that two groups have lost.
+TEST(GroupedCache, A3AHitIsTheLongestThatEveryGroupCanServe) {
+  constexpr int kEntries = 6;
+  std::vector<BlockKey> keys(kEntries);
+  for (int index = 0; index < kEntries; ++index) keys[index] = key(index);
+  const auto key_at = [&](int index) -> const BlockKey& { return keys[index]; };
+  for (const std::optional<int> first_window : {std::optional<int>(), std::optional(2), std::optional(13)}) {
+    const std::vector<CacheSpec> groups{{.block_tokens = 4, .window = first_window}, {.block_tokens = 4, .window = 9}};
+    for (unsigned lost = 0; lost < 1U << 2 * kEntries; ++lost) {
+      GroupedCache cache(groups, 2 * kEntries, 8);
+      BlockTable table;
+      std::vector<BlockGrant> grants;
+      cache.extend(table, 0, kEntries, {0, grants});
+      for (int index = 0; index < kEntries; ++index) cache.publish(table, index, keys[index]);
+      BlockTable doomed = table;
+      for (int place = 0; place < 2 * kEntries; ++place)
+        doomed[place] = (lost >> place & 1) != 0 ? table[place] : kNoBlock;
+      cache.forget(doomed, 0, key_at);
+
+      BlockTable expected;
+      for (int end = 1; end <= kEntries; ++end) {
+        BlockTable needed(table.begin(), table.begin() + ptrdiff_t{2} * end);
+        bool served = true;
+        for (int place = 0; place < 2 * end; ++place) {
+          if (place / 2 < groups[place % 2].first_block(4 * end)) needed[place] = kNoBlock;
+          served &= needed[place] == kNoBlock || doomed[place] == kNoBlock;
+        }
+        if (served) expected = needed;
+      }
+      ASSERT_EQ(cache.find(kEntries, key_at), expected) << lost;
+    }
+  }
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <random>
 
 #include "app/load.h"
+#include "base/error.h"
 #include "base/log.h"
 #include "checkpoint/checkpoint.h"
 #include "cuda/cuda_backend.h"
@@ -67,6 +68,21 @@ double log_sum_exp(std::span<const float> logits) {
   double sum = 0;
   for (const float logit : logits) sum += std::exp(logit - top);
   return top + std::log(sum);
+}
+
+double total_kl(std::span<const float> expected, std::span<const float> actual, size_t vocab) {
+  if (expected.empty() || expected.size() != actual.size())
+    fail("{} logits came, not {}", actual.size(), expected.size());
+  double total = 0;
+  for (size_t start = 0; start < expected.size(); start += vocab) {
+    const double expected_sum = log_sum_exp(expected.subspan(start, vocab));
+    const double actual_sum = log_sum_exp(actual.subspan(start, vocab));
+    for (size_t i = start; i < start + vocab; ++i) {
+      const double logprob = expected[i] - expected_sum;
+      total += std::exp(logprob) * (logprob - (actual[i] - actual_sum));
+    }
+  }
+  return total;
 }
 
 void OnDevice::SetUp() {

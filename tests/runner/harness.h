@@ -33,6 +33,7 @@ inline std::ostream& operator<<(std::ostream& out, const Variant& variant) { ret
 const std::filesystem::path& tiny_folder();
 std::vector<Token> random_tokens(int count, int seed);
 double log_sum_exp(std::span<const float> logits);
+double total_kl(std::span<const float> expected, std::span<const float> actual, size_t vocab);  // summed over the rows
 
 struct Outcome {
   std::vector<std::vector<Token>> tokens;       // by request

@@ -38,22 +38,6 @@ std::vector<Request> workload() {
   return requests;
 }
 
-// Summed over the rows.
-double total_kl(std::span<const float> expected, std::span<const float> actual, size_t vocab) {
-  if (expected.empty() || expected.size() != actual.size())
-    fail("{} logits came, not {}", actual.size(), expected.size());
-  double total = 0;
-  for (size_t start = 0; start < expected.size(); start += vocab) {
-    const double expected_sum = log_sum_exp(expected.subspan(start, vocab));
-    const double actual_sum = log_sum_exp(actual.subspan(start, vocab));
-    for (size_t i = start; i < start + vocab; ++i) {
-      const double logprob = expected[i] - expected_sum;
-      total += std::exp(logprob) * (logprob - (actual[i] - actual_sum));
-    }
-  }
-  return total;
-}
-
 class Invariance : public OnDevice {
  protected:
   struct Baseline {

@@ -71,6 +71,7 @@ class Rig {
     std::optional<StepPlan> plan = scheduler.plan(time_of(plans.size()));
     if (!plan && scheduler.in_flight() == 0) return false;
     if (plan) {
+      peak_blocks = std::max(peak_blocks, scheduler.used_blocks());
       executor_.forward(*plan);
       while (scheduler.masks_await_tokens()) commit();
       std::vector<TokenEvent> failures;
@@ -119,6 +120,7 @@ class Rig {
 
   Scheduler scheduler;
   std::vector<StepPlan> plans;
+  int peak_blocks = 0;
   std::map<RequestId, std::vector<TokenEvent>> events;
 
  private:
@@ -158,7 +160,7 @@ class Rig {
       return FinishReason::stop;
     }
     if (std::ssize(output) == request.max_tokens || length == capacity_.model_len ||
-        length > capacity_.blocks * capacity_.groups[0].block_tokens) {
+        length > context_tokens(capacity_.groups, capacity_.blocks, capacity_.step_tokens)) {
       return FinishReason::length;
     }
     const bool repeats =

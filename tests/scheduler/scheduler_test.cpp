@@ -20,6 +20,17 @@ class Scheduling : public testing::TestWithParam<int> {
     capacity.depth = GetParam();
     return capacity;
   }
+
+  // A window of 0 is none.
+  static Capacity windowed(int blocks, int step_tokens, std::initializer_list<int> windows) {
+    Capacity capacity = sized(blocks, step_tokens);
+    capacity.groups.clear();
+    for (const int window : windows) {
+      capacity.groups.push_back({.layers = 1, .block_tokens = 4});
+      if (window > 0) capacity.groups.back().window = window;
+    }
+    return capacity;
+  }
 };
 
 INSTANTIATE_TEST_SUITE_P(Depth, Scheduling, testing::Values(1, 2), testing::PrintToStringParamName());
@@ -303,6 +314,94 @@ TEST_P(Scheduling, AResetNeedsNoRunningRequestOrPreemptsThem) {
   EXPECT_EQ(rig.cached(2), 0);
 }
 
+// `length` tokens, of which the first `common` are the same for every `variant`.
+std::vector<Token> forked(int length, int common, int variant) {
+  std::vector<Token> tokens(length);
+  for (int i = 0; i < length; ++i) tokens[i] = (i + (i < common ? 0 : variant)) % 100;
+  return tokens;
+}
+
+TEST_P(Scheduling, A3ALongSequenceHoldsItsWindowAndTheTokensInFlight) {
+  for (const int window : {2, 15, 16, 17, 18}) {
+    for (const int chunk : {1, 7, 40}) {
+      SCOPED_TRACE(fmt::format("window {}, chunk {}", window, chunk));
+      Rig rig(windowed(256, chunk, {window}));
+      rig.add({.id = 1, .prompt = forked(200, 0, 0), .max_tokens = 60});
+      while (rig.events[1].size() < 2) ASSERT_TRUE(rig.step());
+      // Either end of a run of tokens may take up only part of a block.
+      EXPECT_LE(std::exchange(rig.peak_blocks, 0), (window + GetParam() * chunk) / 4 + 2);
+      rig.finish();
+      EXPECT_LE(rig.peak_blocks, window / 4 + 2);
+      EXPECT_EQ(rig.shapes()[2], std::vector{chunk});
+    }
+  }
+}
+
+TEST_P(Scheduling, A3AWindowAndOneChunkAreRoomForAnyLength) {
+  // A step sees 16 + 7 positions, which can touch 7 blocks.
+  Rig rig(windowed(7, 8, {16}));
+  rig.add({.id = 1, .prompt = forked(400, 0, 0), .max_tokens = 200});
+  rig.finish();
+  EXPECT_EQ(rig.events[1].size(), 112U);
+  EXPECT_EQ(rig.scheduler.counts().preemptions, 0);
+  EXPECT_THROW(Rig(windowed(6, 8, {16})).add({.prompt = counting(25)}), RequestError);
+}
+
+TEST_P(Scheduling, A3OnlyTheGroupsWithoutAWindowBoundTheLength) {
+  Rig rig(windowed(20 + 2 * 7, 8, {0, 16, 16}));
+  EXPECT_THROW(rig.add({.id = 1, .prompt = counting(81)}), RequestError);
+  rig.add({.id = 2, .prompt = counting(70), .max_tokens = 50});
+  rig.finish();
+  EXPECT_EQ(rig.events[2].size(), 11U);
+  EXPECT_EQ(rig.scheduler.counts().preemptions, 0);
+}
+
+TEST_P(Scheduling, A3AdmissionCountsWindowsAndNotWholePrompts) {
+  Rig rig(windowed(30, 16, {16}));
+  for (const int id : {1, 2, 3, 4}) {
+    rig.add({.id = static_cast<RequestId>(id), .prompt = forked(100, 0, id), .max_tokens = 60});
+  }
+  rig.finish();
+  EXPECT_GT(std::ranges::count(rig.shapes(), std::vector{1, 1, 1, 1}), 30);
+  EXPECT_EQ(rig.scheduler.counts().preemptions, 0);
+}
+
+TEST_P(Scheduling, A3AHitTakesOnlyItsLastWindowEvenFromBehindTheWriters) {
+  for (const int common : {80, 42, 6}) {
+    Rig rig(windowed(128, 8, {0, 9}));
+    rig.add({.id = 1, .prompt = forked(81, common, 1)});
+    rig.finish();
+    rig.plans.clear();
+    rig.add({.id = 2, .prompt = forked(81, common, 2)});
+    rig.finish();
+    EXPECT_EQ(rig.cached(2), common / 4 * 4);
+    const auto is_hit = [&](const BlockGrant& grant) { return grant.group == 1 && grant.index < common / 4; };
+    EXPECT_EQ(std::ranges::count_if(rig.plans[0].blocks, is_hit), std::min(2, common / 4));
+  }
+}
+
+TEST_P(Scheduling, A3AHitOutlivesTheBlocksBehindItsWindowButNeedsEveryGroup) {
+  for (const auto& [common, cached] : {std::pair{80, 80}, {40, 0}}) {
+    for (const Capacity& capacity : {windowed(8, 8, {9}), windowed(21 + 8, 8, {0, 9})}) {
+      Rig rig(capacity);
+      for (const int id : {1, 2}) {
+        rig.add({.id = static_cast<RequestId>(id), .prompt = forked(81, common, id)});
+        rig.finish();
+      }
+      EXPECT_EQ(rig.cached(2), cached) << capacity.blocks;
+    }
+  }
+}
+
+TEST_P(Scheduling, F7AFailedRowLeavesNothingInTheIndexBehindItsWindow) {
+  Rig rig(windowed(64, 8, {9}), {}, {.fails = [](const auto& row) { return row.sampling.seed == 13; }});
+  rig.add({.id = 1, .prompt = counting(60), .sampling = {.seed = 13}});
+  rig.finish();
+  rig.add({.id = 2, .prompt = counting(30)});
+  rig.finish();
+  EXPECT_EQ(rig.cached(2), 0);
+}
+
 class RandomTraffic {
  public:
   explicit RandomTraffic(int seed) : random_(seed) {}
@@ -335,6 +434,15 @@ class RandomTraffic {
     return request;
   }
 
+  // One to four, of which the last has a window.
+  std::vector<CacheSpec> windowed_groups(int block_tokens) {
+    std::vector<CacheSpec> groups(between(1, 4), {.layers = 1, .block_tokens = block_tokens});
+    for (CacheSpec& group : groups) {
+      if (&group == &groups.back() || one_in(2)) group.window = between(2, 20);
+    }
+    return groups;
+  }
+
   Grammar grammar() {
     return {.free = one_in(3) ? between(1, 12) : 0,
             .length = between(1, 60),
@@ -347,26 +455,33 @@ class RandomTraffic {
   std::vector<std::vector<Token>> earlier_{{}};
 };
 
-TEST(Scheduler, S3S5RandomArrivalsCancelsFailuresAndMemoryPressure) {
+void run_random_traffic(bool windows) {
   SchedulerCounts total;
   std::map<FinishReason, int> finishes;
-  for (int seed = 0; seed < 600 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 600 && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomTraffic random(seed);
     const int block_tokens = 1 << random.between(0, 3);
-    const Capacity capacity{.rows = random.between(1, 10),
-                            .step_tokens = random.between(1, 40),
-                            .model_len = random.between(8, 80),
-                            .blocks = random.between(8, 120) / block_tokens,
-                            .depth = 1 + seed % 3,
-                            .vocab_size = 8,
-                            .max_logprobs = 2,
-                            .groups = {{.layers = 1, .block_tokens = block_tokens}},
-                            .batch_invariant = seed % 4 == 0};
+    Capacity capacity{.rows = random.between(1, 10),
+                      .step_tokens = random.between(1, 40),
+                      .model_len = random.between(8, 80),
+                      .blocks = random.between(8, 120) / block_tokens,
+                      .depth = 1 + seed % 3,
+                      .vocab_size = 8,
+                      .max_logprobs = 2,
+                      .groups = {{.layers = 1, .block_tokens = block_tokens}},
+                      .batch_invariant = seed % 4 == 0};
+    if (windows) {
+      capacity.groups = random.windowed_groups(block_tokens);
+      // Often exactly what one sequence needs.
+      const int64_t needed = context_blocks(capacity.groups, random.between(8, 80), capacity.step_tokens);
+      capacity.blocks = static_cast<int>(needed) + (random.one_in(3) ? 0 : capacity.blocks / 4);
+    }
+    const int64_t room = context_tokens(capacity.groups, capacity.blocks, capacity.step_tokens);
     const SchedulerConfig config{.prefix_caching = !random.one_in(5),
                                  .chunked_prefill = !random.one_in(4),
                                  .policy = random.one_in(2) ? SchedulingPolicy::priority : SchedulingPolicy::fcfs};
-    const int longest = std::min({capacity.model_len - 1, capacity.blocks * block_tokens,
+    const int longest = std::min({static_cast<int>(std::min<int64_t>(capacity.model_len - 1, room)),
                                   config.chunked_prefill ? INT_MAX : capacity.step_tokens});
     Rig rig(capacity, config, {.fails = [](const ScriptedExecutor::Context& row) {
               return row.sampling.seed == 0 && row.history.size() > 12;
@@ -395,6 +510,9 @@ TEST(Scheduler, S3S5RandomArrivalsCancelsFailuresAndMemoryPressure) {
   EXPECT_GT(total.preemptions, 1000);
   EXPECT_GT(total.cached_tokens, 10000);
 }
+
+TEST(Scheduler, S3S5RandomArrivalsCancelsFailuresAndMemoryPressure) { run_random_traffic(false); }
+TEST(Scheduler, A3S3S5RandomTrafficWithWindows) { run_random_traffic(true); }
 
 // The median time to plan and commit a step of 1,024 decodes, of which 64 fill a block.
 double step_microseconds(int context) {

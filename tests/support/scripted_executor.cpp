@@ -124,7 +124,9 @@ StepResult ScriptedExecutor::wait() {
   for (const RowResult& result : step.result.rows) {
     if (!result.failed) continue;
     rows_[result.row].admission = 0;
-    for (const TableEntry& entry : rows_[result.row].table) blocks_[entry.block].suspect = true;
+    for (const std::vector<TableEntry>& table : rows_[result.row].tables) {
+      for (const TableEntry& entry : table) blocks_[entry.block].suspect |= blocks_[entry.block].grants == entry.grants;
+    }
   }
   return std::move(step.result);
 }
@@ -156,32 +158,40 @@ void ScriptedExecutor::admit(const RowInit& init) {
          .prompt_length = init.prompt_length,
          .tokens = init.tokens,
          .stop_tokens = init.stop_tokens,
+         .tables = std::vector<std::vector<TableEntry>>(capacity_.groups.size()),
          .sampling = init.sampling};
 }
 
 void ScriptedExecutor::grant(const BlockGrant& grant) {
   RowState& row = row_at(grant.row);
   require(row.admission != 0, "a block went to an empty or failed row");
-  require(grant.group == 0 && grant.block >= 0 && grant.block < capacity_.blocks, "a block is out of range");
-  require(grant.index == std::ssize(row.table), "a block table has a gap, or an entry was replaced");
+  require(grant.group >= 0 && grant.group < std::ssize(row.tables), "a group is out of range");
+  std::vector<TableEntry>& table = row.tables[grant.group];
+  if (table.empty() && capacity_.groups[grant.group].window) table.resize(grant.index);
+  require(grant.block >= 0 && grant.block < capacity_.blocks, "a block is out of range");
+  require(grant.index == std::ssize(table), "a block table has a gap, or an entry was replaced");
   require(grant.index * block_tokens_ < capacity_.model_len, "a block table is longer than the model");
   Block& block = blocks_[grant.block];
   if (grant.index < row.length / block_tokens_) {
     require(!block.suspect, "a failed row's block was shared");
   } else {
     require(block.last_use <= awaited_, "a block was given away while a step names it");
-    block = {.slots = std::vector<Slot>(block_tokens_), .owner = row.admission, .grants = block.grants + 1};
+    block = {.slots = std::vector<Slot>(block_tokens_),
+             .owner = row.admission,
+             .group = grant.group,
+             .grants = block.grants + 1};
   }
   block.last_use = started_;
-  row.table.push_back({grant.block, block.grants});
+  table.push_back({grant.block, block.grants});
 }
 
-ScriptedExecutor::Block& ScriptedExecutor::block_at(const RowState& row, int position) {
-  require(position / block_tokens_ < std::ssize(row.table), "a position has no block");
-  const TableEntry& entry = row.table[position / block_tokens_];
+ScriptedExecutor::Block& ScriptedExecutor::block_at(const RowState& row, int group, int position) {
+  require(position / block_tokens_ < std::ssize(row.tables[group]), "a position has no block");
+  const TableEntry& entry = row.tables[group][position / block_tokens_];
   Block& block = blocks_[entry.block];
   require(block.grants > 0, "a block was read that nothing wrote");
   require(block.grants == entry.grants, "a row uses a block that went to another");
+  require(block.group == group, "a block holds another group's layers");
   block.last_use = started_;
   return block;
 }
@@ -205,25 +215,30 @@ void ScriptedExecutor::store(const Work& work) {
       "work mixes prompt and output, or has too much output");
   uint64_t history = hash_of(std::span(row.tokens).first(row.length));
   for (; row.length < end; ++row.length) {
-    Block& block = block_at(row, row.length);
-    require(block.owner == row.admission, "a row wrote into a block that is not its own");
     history = mix(history, row.tokens[row.length]);
-    block.slots[row.length % block_tokens_] = {row.tokens[row.length], history, row.length < row.prompt_length};
+    for (int group = 0; group < std::ssize(row.tables); ++group) {
+      Block& block = block_at(row, group, row.length);
+      require(block.owner == row.admission, "a row wrote into a block that is not its own");
+      block.slots[row.length % block_tokens_] = {row.tokens[row.length], history, row.length < row.prompt_length};
+    }
   }
 }
 
-std::vector<Token> ScriptedExecutor::read_history(const RowState& row) {
-  std::vector<Token> tokens(row.length);
+// Each group reads what the tokens from `start` on can see of it.
+std::vector<Token> ScriptedExecutor::read_history(const RowState& row, int start) {
   uint64_t history = 0;
   for (int position = 0; position < row.length; ++position) {
-    const Slot& slot = block_at(row, position).slots[position % block_tokens_];
     history = mix(history, row.tokens[position]);
-    require(slot.history == history, "the cache does not hold a row's history");
-    require(!capacity_.batch_invariant || slot.prompt == (position < row.prompt_length),
-            "a token was cached as the other kind");
-    tokens[position] = slot.token;
+    for (int group = 0; group < std::ssize(row.tables); ++group) {
+      const std::optional<int>& window = capacity_.groups[group].window;
+      if (window && start - position >= *window) continue;
+      const Slot& slot = block_at(row, group, position).slots[position % block_tokens_];
+      require(slot.token == row.tokens[position] && slot.history == history, "the cache does not hold a row's history");
+      require(!capacity_.batch_invariant || slot.prompt == (position < row.prompt_length),
+              "a token was cached as the other kind");
+    }
   }
-  return tokens;
+  return {row.tokens.begin(), row.tokens.begin() + row.length};
 }
 
 // kNoToken if the mask allows nothing.
@@ -243,7 +258,7 @@ Token ScriptedExecutor::nearest_allowed(const RowState& row, Token wish, std::sp
 // Runs after every row of the step has stored, as attention does.
 RowResult ScriptedExecutor::finish(const Work& work, std::span<const uint32_t> mask) {
   RowState& row = rows_[work.row];
-  const std::vector<Token> history = read_history(row);
+  const std::vector<Token> history = read_history(row, row.length - work.tokens);
   const Context context{history, row.given, row.sampling, row.prompt_length};
   RowResult result{.row = work.row};
   result.failed = (work.sample || work.logits > 0 || work.scores > 0) && script_.fails && script_.fails(context);

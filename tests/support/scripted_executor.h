@@ -69,7 +69,8 @@ class ScriptedExecutor final : public Executor {
 
   struct Block {
     std::vector<Slot> slots;
-    int64_t owner = 0;     // the admission that may write it
+    int64_t owner = 0;  // the admission that may write it
+    int group = 0;
     int64_t grants = 0;    // how often it was given out for writing
     int64_t last_use = 0;  // a step's number
     bool suspect = false;  // it belongs to a row whose failure was reported
@@ -77,7 +78,7 @@ class ScriptedExecutor final : public Executor {
 
   struct TableEntry {
     BlockId block = 0;
-    int64_t grants = 0;  // the block's, when this row got it
+    int64_t grants = 0;  // the block's, when this row got it; 0 if the entry was left out
   };
 
   struct RowState {
@@ -88,7 +89,7 @@ class ScriptedExecutor final : public Executor {
     int prompt_length = 0;
     std::vector<Token> tokens;
     std::vector<Token> stop_tokens;
-    std::vector<TableEntry> table;
+    std::vector<std::vector<TableEntry>> tables;  // by group
     SamplingParams sampling;
   };
 
@@ -101,9 +102,9 @@ class ScriptedExecutor final : public Executor {
   RowState& row_at(Row row);
   void admit(const RowInit& init);
   void grant(const BlockGrant& grant);
-  Block& block_at(const RowState& row, int position);
+  Block& block_at(const RowState& row, int group, int position);
   void store(const Work& work);
-  std::vector<Token> read_history(const RowState& row);
+  std::vector<Token> read_history(const RowState& row, int start);
   Token nearest_allowed(const RowState& row, Token wish, std::span<const uint32_t> mask) const;
   RowResult finish(const Work& work, std::span<const uint32_t> mask);
 

@@ -14,6 +14,8 @@ namespace {
 constexpr int kDefaultBlockTokens = 64;
 constexpr int kSharingRounds = 8;  // what a pass over shared keys costs each worker beyond the keys themselves
 
+static_assert(std::max(sm80::kPrefillKeys, sm90::kPrefillKeys) - 1 <= AttendArgs::kInvariantOverreach);
+
 // Bounds the items of the sequences that have at least `least` tokens.
 int count_prefill(const Batch& batch, int group, int least) {
   return batch.max_query < std::max(least, 2)
