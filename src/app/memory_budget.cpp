@@ -1,6 +1,7 @@
 #include "app/memory_budget.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <string>
 
@@ -19,13 +20,14 @@ constexpr int64_t kMostBlocks = std::numeric_limits<int>::max();
 
 void log_room(const MemoryFacts& facts, int64_t blocks, int model_len) {
   const int block_tokens = facts.groups.front().block_tokens;
-  const int64_t tokens = blocks / std::ssize(facts.groups) * block_tokens;
+  int64_t tokens = blocks * block_tokens;
   double contexts = static_cast<double>(tokens) / model_len;
   if (const std::optional<int> window = facts.groups.back().window) {
     // Only one sequence at a time is in the middle of its prompt.
     const int64_t prefilling = context_blocks(facts.groups, model_len, facts.step_tokens);
     const int64_t decoding = context_blocks(facts.groups, model_len, 1);
     contexts = 1 + static_cast<double>(blocks - prefilling) / static_cast<double>(decoding);
+    tokens = std::llround(contexts * model_len);
     const auto sliding = std::ranges::count(facts.groups, window, &CacheSpec::window);
     log::info(
         "Cache groups: {} keeping the last {} tokens, {} keeping all; a context takes {} blocks, and {} in prefill",

@@ -106,7 +106,17 @@ def complete(server, reference, prompts, max_tokens):
     return details.cached_tokens if details else 0
 
 
+@pytest.fixture
+def one_thread():
+    """On a busy machine, PyTorch's threads spend far longer waiting for each other than on a tiny model."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 # The positions that a step of 12 tokens sees can touch 4 blocks, and with 48 tokens 7.
+@pytest.mark.usefixtures("one_thread")
 @pytest.mark.skipif(DEVICE != "cpu", reason="float32 is for the CPU")
 @pytest.mark.parametrize(("chunk", "window_blocks"), [(12, 4), (48, 7)])
 @pytest.mark.parametrize("name", GROUPED)
@@ -146,7 +156,7 @@ def test_the_start_counts_what_windows_need(quire):
     assert "contexts of 96 tokens" in report("mistral", "--num-gpu-blocks-override", 6, "--max-model-len", "auto")
     log = report("gemma3", "--num-gpu-blocks-override", 67 + 52)
     assert "5 keeping the last 37 tokens, 1 keeping all; a context takes 52 blocks, and 67 in prefill" in log
-    assert "enough for 2.0 contexts of 512 tokens" in log
+    assert "1024 tokens in 119 blocks of 16, enough for 2.0 contexts of 512 tokens" in log
 
     # 60 pages, each with two heads of 16 keys and values in 16 bits.
     tight = ["--kv-cache-memory-bytes", 60 * 2 * 16 * 2 * 64 * 2, "--max-model-len", "auto"]
