@@ -78,8 +78,7 @@ void GroupedCache::share(const BlockTable& prefix, Grants grants) {
 
 void GroupedCache::reserve(BlockTable& table, int entries, Grants grants) {
   const int begin = this->entries(table);
-  if (entries <= begin) return;
-  table.resize(place(entries, 0), kNoBlock);
+  while (table.size() < place(entries, 0)) table.push_back(kNoBlock);  // usually once, which `resize` is slow at
   for (int group = 0; group < count_; ++group) {
     if (!groups_[group].window) allocate(table, group, begin, entries, grants);
   }

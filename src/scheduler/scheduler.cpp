@@ -271,7 +271,7 @@ bool Scheduler::admit(Handle sequence, Draft& draft) {
 }
 
 // Where its next Work ends, given the blocks.
-int Scheduler::chunk_end(const Sequence& sequence, const Draft& draft) const {
+inline int Scheduler::chunk_end(const Sequence& sequence, const Draft& draft) const {
   const int start = sequence.planned;
   const int end = start + std::min(sequence.promised - start, draft.budget);
   if (!capacity_.batch_invariant) return end;
