@@ -84,6 +84,7 @@ class DryBackend final : public Backend {
   void silu_mul(const SiluMulArgs& /*args*/) override {}
   void activate(const ActivateArgs& /*args*/) override {}
   void cap_logits(const CapLogitsArgs& /*args*/) override {}
+  void experts(const ExpertsArgs& /*args*/) override {}
   void rope_store(const RopeStoreArgs& /*args*/) override {}
   void plan_attention(const PlanAttentionArgs& /*args*/) override {}
   void attend(const AttendArgs& /*args*/) override {}

@@ -15,6 +15,7 @@ std::string_view describe(Feature feature) {
     case Feature::activate: return "an MLP other than a gated one with SiLU";
     case Feature::partial_rope: return "RoPE on a part of each head (partial_rotary_factor)";
     case Feature::cap_logits: return "a soft cap on the logits (final_logit_softcapping)";
+    case Feature::experts: return "a mixture of experts";
   }
   return "unknown";
 }

@@ -20,7 +20,7 @@ enum class KernelTier : uint8_t { cpu, sm80, sm90 };
 std::string_view format_as(KernelTier tier);
 
 // The ops and options in ops.h that a back end may lack.
-enum class Feature : uint8_t { layer_norm, delta_norm, activate, partial_rope, cap_logits };
+enum class Feature : uint8_t { layer_norm, delta_norm, activate, partial_rope, cap_logits, experts };
 
 struct DeviceInfo {
   std::string name;  // for the log: "NVIDIA H200", or "CPU (AVX-512, 8 threads)"
@@ -92,6 +92,7 @@ class Backend {
   virtual void gated_linear(const GatedLinearArgs& args);
   virtual void activate(const ActivateArgs& /*args*/) { lack(Feature::activate); }
   virtual void cap_logits(const CapLogitsArgs& /*args*/) { lack(Feature::cap_logits); }
+  virtual void experts(const ExpertsArgs& /*args*/) { lack(Feature::experts); }
   virtual void rope_store(const RopeStoreArgs& args) = 0;
   virtual void plan_attention(const PlanAttentionArgs& args) = 0;
   virtual void attend(const AttendArgs& args) = 0;

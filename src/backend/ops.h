@@ -103,6 +103,20 @@ struct GatedLinearArgs {
   Activation out;
 };
 
+// Feature::experts. A token picks the `top_k` experts with the largest logits, the lowest number first among equals.
+// Its result is the sum of down(silu(gate(in)) * up(in)) over them in that order, each weighted by the softmax of the
+// logits. The op rounds both products' inputs to the formats that they ask for.
+struct ExpertsArgs {
+  Tensor in;      // the model's type
+  Tensor logits;  // float32: [tokens, experts], and one more column if `shared`
+  int top_k = 0;
+  bool normalize = false;            // the softmax is over the picks alone
+  const PackedWeight* up = nullptr;  // gated
+  const PackedWeight* down = nullptr;
+  bool shared = false;  // `out` holds a shared expert's result, which is added with the sigmoid of the last logit
+  Tensor out;
+};
+
 // Normalizes each query and key head if weights are given, rotates them, and stores keys and values in their slots.
 // Channel i pairs with channel i + head_size / 2, and turns by the float32 product position * frequencies[i].
 //

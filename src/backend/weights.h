@@ -47,6 +47,8 @@ struct Activation {
   ActFormat format;
 };
 
+inline constexpr int kMaxExperts = 4096;
+
 // y = x W^T with W of [outputs, inputs], described without its weights.
 struct LayerDesc {
   int64_t outputs = 0;
@@ -58,6 +60,8 @@ struct LayerDesc {
   // Of integer weights, whose `input` is wide.
   Groups groups;
   Int8Input int8_input;
+  // If not 0, the layer is for the op `experts`. It has this many matrices of the shape and format above.
+  int experts = 0;
 };
 
 struct Choice {
@@ -83,7 +87,8 @@ struct WeightPart {
 
 // The matrices that are fused into one layer, in order of output. Each keeps its own scales, and its blocks start at
 // its own first row. In an fp8_channel layer a part may have a single scale. Integer parts have the same order of
-// inputs, and some may be symmetric in a layer with zero points.
+// inputs, and some may be symmetric in a layer with zero points. Experts follow each other, and each has whole parts
+// and its own order of inputs.
 using WeightShard = std::span<const WeightPart>;
 
 // The layout of the buffers is the back end's own business.

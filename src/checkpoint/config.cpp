@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "checkpoint/config_experts.h"
 #include "checkpoint/config_rope.h"
 #include "checkpoint/config_values.h"
 
@@ -62,6 +63,10 @@ constexpr FamilyDefaults kFamilies[] = {
      true, kGpt2Keys},
     {Family::opt, "OPTForCausalLM", "opt", 50272, 3072, kDerived, kDerived, 2048, 768, 12, 12, 1e-5, "relu", true,
      kOptKeys},
+    {Family::mixtral, "MixtralForCausalLM", "mixtral", 32000, 14336, 8, kDerived, 131072, 4096, 32, 32, 1e-5},
+    {Family::qwen2_moe, "Qwen2MoeForCausalLM", "qwen2_moe", 151936, 5632, 16, kDerived, 32768, 2048, 24, 16},
+    {Family::qwen3_moe, "Qwen3MoeForCausalLM", "qwen3_moe", 151936, 6144, 4, kDerived, 32768, 2048, 24, 32},
+    {Family::granite_moe, "GraniteMoeForCausalLM", "granitemoe", 32000, 11008, kDerived, kDerived, 2048},
 };
 
 const FamilyDefaults& find_family(const PatchedJson& json) {
@@ -124,14 +129,37 @@ std::optional<DType> read_dtype(const PatchedJson& json) {
   value.refuse("the types are bfloat16, float16 and float32");
 }
 
+bool window_enabled(const PatchedJson& json, Family family) {
+  switch (family) {
+    case Family::qwen2:
+    case Family::qwen3:
+    case Family::qwen2_moe:
+    case Family::qwen3_moe: return json["use_sliding_window"].boolean(false);
+    case Family::mistral:
+    case Family::gemma2:
+    case Family::gemma3: return true;
+    case Family::phi3:
+    case Family::mixtral: return static_cast<bool>(json["sliding_window"]);
+    default: return false;
+  }
+}
+
+// In a model that has a window, but no layer_types.
+bool slides_by_default(const PatchedJson& json, Family family, int layer) {
+  const auto bound = [&] { return json["max_window_layers"] ? json["max_window_layers"].integer(0, kMaxPositions) : 28; };
+  switch (family) {
+    case Family::gemma2: return layer % 2 == 0;
+    case Family::gemma3: return (layer + 1) % size_or(json["sliding_window_pattern"], 6, kMaxCount) != 0;
+    case Family::qwen2:
+    case Family::qwen3: return layer >= bound();
+    case Family::qwen2_moe: return layer % 2 == 0 && layer < bound();
+    default: return true;
+  }
+}
+
 void read_window(const PatchedJson& json, ModelConfig& config) {
-  const bool qwen = config.family == Family::qwen2 || config.family == Family::qwen3;
-  const bool gemma = config.family == Family::gemma2 || config.family == Family::gemma3;
-  const bool enabled =
-      qwen ? json["use_sliding_window"].boolean(false)
-           : gemma || config.family == Family::mistral || (config.family == Family::phi3 && json["sliding_window"]);
   // An absent key has a default; null turns the window off.
-  const bool has_window = enabled && (json["sliding_window"] || !json.has("sliding_window"));
+  const bool has_window = window_enabled(json, config.family) && (json["sliding_window"] || !json.has("sliding_window"));
 
   const Json types = json["layer_types"];
   for (const Json& type : types.items()) {
@@ -143,13 +171,8 @@ void read_window(const PatchedJson& json, ModelConfig& config) {
   if (types && std::ssize(config.layer_slides) < config.layers) types.reject("a list with an entry for each layer");
   // A longer list is what an override of num_hidden_layers leaves behind.
   config.layer_slides.resize(config.layers);
-  if (!types && has_window && gemma) {
-    const int period = config.family == Family::gemma2 ? 2 : size_or(json["sliding_window_pattern"], 6, kMaxCount);
-    for (int layer = 0; layer < config.layers; ++layer) config.layer_slides[layer] = (layer + 1) % period != 0;
-  } else if (!types && has_window) {
-    const Json full = json["max_window_layers"];
-    const int64_t first = !qwen ? 0 : full ? full.integer(0, kMaxPositions) : 28;
-    for (int layer = 0; layer < config.layers; ++layer) config.layer_slides[layer] = layer >= first;
+  for (int layer = 0; layer < config.layers && has_window && !types; ++layer) {
+    config.layer_slides[layer] = slides_by_default(json, config.family, layer);
   }
   if (std::count(config.layer_slides.begin(), config.layer_slides.end(), true) > 0) {
     config.sliding_window = size_or(json["sliding_window"], 4096, kMaxPositions);
@@ -211,6 +234,13 @@ void read_own_keys(const PatchedJson& json, ModelConfig& config) {
     case Family::gemma3: read_gemma(json, config); break;
     case Family::gpt2: read_gpt2(json, config); break;
     case Family::opt: read_opt(json, config); break;
+    case Family::granite_moe: read_granite(json, config); [[fallthrough]];
+    case Family::qwen3_moe: config.qkv_bias = config.out_bias = json["attention_bias"].boolean(false); [[fallthrough]];
+    case Family::mixtral: config.experts = read_experts(json, config); break;
+    case Family::qwen2_moe:
+      config.qkv_bias = json["qkv_bias"].boolean(true);
+      config.experts = read_experts(json, config);
+      break;
     case Family::mistral:
     case Family::phi3: break;
   }

@@ -31,7 +31,18 @@ struct RopeConfig {
   bool operator==(const RopeConfig&) const = default;
 };
 
-enum class Family : uint8_t { llama, mistral, qwen2, qwen3, granite, phi3, gemma2, gemma3, gpt2, opt };
+struct ExpertsConfig {
+  int count = 0;
+  int top_k = 0;  // how many a token picks
+  int width = 0;
+  int shared_width = 0;      // of an expert that every token takes too; 0 is none
+  bool normalize = true;     // the weights of a token's picks add up to 1
+  std::vector<bool> layers;  // which have experts in place of an MLP; empty in a family without any
+
+  bool operator==(const ExpertsConfig&) const = default;
+};
+
+enum class Family : uint8_t { llama, mistral, qwen2, qwen3, granite, phi3, gemma2, gemma3, gpt2, opt, mixtral, qwen2_moe, qwen3_moe, granite_moe };
 
 // config.json, checked, with Transformers' defaults for the family filled in. Every size is positive.
 struct ModelConfig {
@@ -64,6 +75,7 @@ struct ModelConfig {
   double embedding_multiplier = 1;
   double residual_multiplier = 1;  // on what attention and the MLP add
   double logit_divisor = 1;
+  ExpertsConfig experts;
 
   bool operator==(const ModelConfig&) const = default;
 };

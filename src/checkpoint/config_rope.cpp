@@ -89,7 +89,7 @@ RopeConfig read_rope(const PatchedJson& json, bool slides, const ModelConfig& co
 
   RopeConfig rope;
   const Json theta = anywhere("rope_theta", local ? "rope_local_base_freq" : "rope_theta");
-  rope.theta = positive_or(theta, gemma3 && !slides ? 1e6 : 1e4, 1e30);
+  rope.theta = positive_or(theta, (gemma3 && !slides) || config.family == Family::mixtral ? 1e6 : 1e4, 1e30);
   rope.rotated = rotated_channels(anywhere("partial_rotary_factor", "partial_rotary_factor"), config);
 
   const Json type = first_of({parameters["rope_type"], parameters["type"]});

@@ -13,7 +13,7 @@ namespace quire::checkpoint {
 // Far above any real model, and low enough that widths such as (heads + 2 * kv_heads) * head_dim fit an int.
 inline constexpr int kMaxWidth = 1 << 20;
 inline constexpr int kMaxVocab = 1 << 24;
-inline constexpr int kMaxCount = 4096;  // layers, heads and a head's size
+inline constexpr int kMaxCount = 4096;  // layers, experts, heads and a head's size
 inline constexpr int kMaxPositions = 1 << 30;
 
 // The first that is not null; failing that the last, which still knows its name.

@@ -10,8 +10,10 @@
 #include <utility>
 
 #include "base/error.h"
+#include "cpu/experts.h"
 #include "cpu/integer_panels.h"
 #include "cpu/linear.h"
+#include "cpu/quantize.h"
 #include "cpu/rules.h"
 #include "cpu/sampler.h"
 #include "cpu/workers.h"
@@ -70,7 +72,7 @@ class CpuBackend final : public Backend {
         info_{.name = fmt::format("CPU ({}, {} thread{})", set.title, threads, threads == 1 ? "" : "s"),
               .processors = threads,
               .features = {Feature::layer_norm, Feature::delta_norm, Feature::activate, Feature::partial_rope,
-                           Feature::cap_logits}},
+                           Feature::cap_logits, Feature::experts}},
         workers_(*set.kernels, threads),
         spare_logits_(threads),
         token_counts_(threads) {}
@@ -80,7 +82,7 @@ class CpuBackend final : public Backend {
   MemoryUse memory() const override {
     MemoryUse use = system_memory();
     use.allocated = allocated_;
-    use.runtime = workers_.memory.bytes() + linear_.scratch_bytes();
+    use.runtime = workers_.memory.bytes() + linear_.scratch_bytes() + experts_.scratch_bytes();
     // The system does not count pages that nothing has written yet.
     use.free = std::clamp<int64_t>(use.total - use.allocated, 0, use.free);
     return use;
@@ -128,6 +130,9 @@ class CpuBackend final : public Backend {
     if (layer.gated && layer.outputs % 2 != 0) {
       fail("a gated layer needs an even number of outputs, not {}", layer.outputs);
     }
+    if (layer.experts < 0 || layer.experts > kMaxExperts) {
+      fail("a layer can have up to {} experts, not {}", kMaxExperts, layer.experts);
+    }
     const int bits = integer_bits(layer.weights);
     if (bits != 0) check_integer_layer(layer);
     if (bits == 0 && layer.int8_input.kind != Int8Input::none) fail("a layer with INT8 inputs needs integer weights");
@@ -167,6 +172,7 @@ class CpuBackend final : public Backend {
   }
 
   PackedWeight pack(const Choice& choice, WeightShard shard) override {
+    if (choice.layer.experts > 0) experts_.prepare(choice.layer);
     return linear_.pack(choice, shard, [this](int64_t bytes) { return allocate(bytes); });
   }
 
@@ -253,6 +259,11 @@ class CpuBackend final : public Backend {
     workers_.for_rows(args.logits.rows, args.logits.cols, [&](int64_t row) { kernels().cap_logits(args, row); });
   }
 
+  void experts(const ExpertsArgs& args) override {
+    ++launches_;
+    experts_.run(args);
+  }
+
   void rope_store(const RopeStoreArgs& args) override {
     ++launches_;
     QUIRE_CHECK(args.q.dtype == args.layer.query_dtype());
@@ -310,19 +321,8 @@ class CpuBackend final : public Backend {
     if (bytes > 0) std::memcpy(to, from, bytes);
   }
 
-  void quantize_row(const Tensor& in, int64_t token, const Activation& out) const {
-    const int64_t run = out.format.kind == ActFormat::fp8_group ? kScaleGroup : in.cols;
-    const auto* from = in.slice(token, 1).as<std::byte>();
-    auto* to = out.values.slice(token, 1).as<std::byte>();
-    for (int64_t first = 0; first < in.cols; first += run) {
-      const float scale = kernels().quantize(from + first * size_of(in.dtype), in.dtype, out.format, to + first,
-                                             std::min(run, in.cols - first));
-      if (out.format.kind != ActFormat::fp8_static) out.scales[token * ceil_div(in.cols, run) + first / run] = scale;
-    }
-  }
-
   void quantize_rows(const Tensor& in, const Activation& out) {
-    workers_.for_rows(in.rows, in.cols, [&](int64_t token) { quantize_row(in, token, out); });
+    workers_.for_rows(in.rows, in.cols, [&](int64_t token) { quantize_row(kernels(), in.slice(token, 1), out, token); });
   }
 
   // Runs `kernel` on each token, and quantizes its row while that is in the core's cache.
@@ -331,7 +331,7 @@ class CpuBackend final : public Backend {
     const Tensor& wide = wide_form(args.out);
     workers_.for_rows(tokens, wide.cols, [&](int64_t token) {
       kernel(args, token, wide);
-      if (args.out.format.kind != ActFormat::wide) quantize_row(wide, token, args.out);
+      if (args.out.format.kind != ActFormat::wide) quantize_row(kernels(), wide.slice(token, 1), args.out, token);
     });
   }
 
@@ -342,6 +342,7 @@ class CpuBackend final : public Backend {
   int64_t launches_ = 0;  // one for each op
   Workers workers_;
   Linear linear_{workers_};
+  Experts experts_{workers_, linear_};
   std::vector<std::vector<float>> spare_logits_;    // by worker
   std::vector<std::vector<int32_t>> token_counts_;  // likewise
 };

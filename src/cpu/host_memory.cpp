@@ -91,6 +91,10 @@ Buffer reserve(int64_t bytes) {
   fail("out of memory: the system refused {} bytes", bytes);
 }
 
+void grow(Buffer& buffer, int64_t bytes) {
+  if (bytes > buffer.bytes()) buffer = reserve(bytes);
+}
+
 void prefer_huge_pages(const Buffer& buffer) {
   if (buffer.bytes() >= kSmallestMapping) madvise(buffer.data(), buffer.bytes(), MADV_HUGEPAGE);
 }

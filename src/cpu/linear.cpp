@@ -4,6 +4,8 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numeric>
+#include <span>
 #include <vector>
 
 #include "base/error.h"
@@ -27,6 +29,11 @@ DType operand_type(const Kernels& kernels, const LayerDesc& layer) {
   return kernels.bf16_dot && weights_fit && input_fits ? DType::bf16 : DType::f32;
 }
 
+int64_t matrix_count(const LayerDesc& layer) { return std::max(layer.experts, 1); }
+
+// Each expert's panels follow those of the one before.
+int64_t matrix_panels(const LayerDesc& layer) { return ceil_div(layer.outputs, kPanel); }
+
 int64_t panel_bytes(const LayerDesc& layer) {
   return is_integer(layer) ? IntegerPanelBytes(layer).codes : layer.inputs * kPanel * size_of(weight_type(layer));
 }
@@ -43,7 +50,7 @@ int64_t panel_scale_bytes(const LayerDesc& layer) {
 
 int64_t panel_zero_bytes(const LayerDesc& layer) { return is_integer(layer) ? IntegerPanelBytes(layer).zeros : 0; }
 
-int64_t order_bytes(const LayerDesc& layer) { return layer.groups.reordered ? layer.inputs * size_of(DType::i32) : 0; }
+int64_t order_bytes(const LayerDesc& layer) { return layer.groups.reordered ? matrix_count(layer) * layer.inputs * size_of(DType::i32) : 0; }
 
 float* panel_scales(const PackedWeight& packed, int64_t panel) {
   return packed.scales.as<float>() + panel * scales_per_output(packed.choice.layer) * kPanel;
@@ -73,7 +80,10 @@ RowScales input_scales(const Activation& in, int64_t row) {
 
 void check_shard(const LayerDesc& layer, WeightShard shard) {
   int64_t outputs = 0;
+  std::span<const int32_t> order;
   for (const WeightPart& part : shard) {
+    if (outputs % layer.outputs == 0) order = part.integers.order;
+    QUIRE_CHECK(outputs % layer.outputs + part.outputs() <= layer.outputs);
     QUIRE_CHECK(part.integers.bits == integer_bits(layer.weights));
     QUIRE_CHECK(part.integers || part.values.cols == layer.inputs);
     QUIRE_CHECK(!part.bias || part.bias.count() == part.outputs());
@@ -81,8 +91,8 @@ void check_shard(const LayerDesc& layer, WeightShard shard) {
       QUIRE_CHECK(matrix.codes.bytes() * 8 == matrix.outputs * layer.inputs * matrix.bits);
       QUIRE_CHECK(matrix.scales.count() == matrix.outputs * group_count(layer));
       QUIRE_CHECK(!matrix.zeros || layer.groups.zeros);
-      QUIRE_CHECK(std::ssize(matrix.order) == (layer.groups.reordered ? layer.inputs : 0));
-      QUIRE_CHECK(std::ranges::equal(matrix.order, shard[0].integers.order));
+      QUIRE_CHECK(order.empty() || (layer.groups.reordered && std::ssize(order) == layer.inputs));
+      QUIRE_CHECK(std::ranges::equal(matrix.order, order));
     } else if (part.values.dtype != DType::e4m3) {
       QUIRE_CHECK(layer.weights == WeightFormat::wide || layer.weights == WeightFormat::fp8_channel);
     } else if (layer.weights == WeightFormat::fp8_block) {
@@ -93,7 +103,17 @@ void check_shard(const LayerDesc& layer, WeightShard shard) {
     }
     outputs += part.outputs();
   }
-  QUIRE_CHECK(outputs == layer.outputs);
+  QUIRE_CHECK(outputs == matrix_count(layer) * layer.outputs);
+}
+
+void pack_orders(const LayerDesc& layer, WeightShard shard, int32_t* orders) {
+  int64_t outputs = 0;
+  for (const WeightPart& part : shard) {
+    const std::span order(orders + outputs / layer.outputs * layer.inputs, layer.inputs);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::copy(part.integers.order, order.begin());
+    outputs += part.outputs();
+  }
 }
 
 template <int64_t kBytes>
@@ -103,12 +123,35 @@ void spread(const std::byte* row, int64_t row_bytes, std::byte* panel, int64_t c
   }
 }
 
-// The output in a panel's column, or -1 for padding.
+// The shard's row in a panel's column, or -1 for padding.
 int64_t output_at(const LayerDesc& layer, int64_t panel, int64_t col) {
   const int64_t halves = layer.gated ? 2 : 1;
   const int64_t width = kPanel / halves;
-  const int64_t output = panel * width + col % width;
-  return output < layer.outputs / halves ? col / width * (layer.outputs / halves) + output : -1;
+  const int64_t output = panel % matrix_panels(layer) * width + col % width;
+  if (output >= layer.outputs / halves) return -1;
+  return panel / matrix_panels(layer) * layer.outputs + col / width * (layer.outputs / halves) + output;
+}
+
+// Rows that one task multiplies by a panel.
+struct Block {
+  int32_t row;
+  int32_t rows;
+  int32_t expert;
+};
+
+// Cuts each expert's rows into blocks of about one size, and returns their number.
+int64_t cut_blocks(int64_t rows, const int32_t* experts, Block* blocks) {
+  int64_t count = 0;
+  for (int64_t first = 0, end = 0; first < rows; first = end) {
+    const int32_t expert = experts ? experts[first] : 0;
+    end = experts ? first : rows;
+    while (end < rows && experts[end] == expert) ++end;
+    const int64_t size = round_up(ceil_div(end - first, ceil_div(end - first, kBlockRows)), kTileRows);
+    for (int64_t row = first; row < end; row += size) {
+      blocks[count++] = {static_cast<int32_t>(row), static_cast<int32_t>(std::min(size, end - row)), expert};
+    }
+  }
+  return count;
 }
 
 void pack_panel(const Kernels& kernels, WeightShard shard, int64_t index, const PackedWeight& packed) {
@@ -154,13 +197,13 @@ void pack_panel(const Kernels& kernels, WeightShard shard, int64_t index, const 
 }  // namespace
 
 int64_t Linear::packed_bytes(const LayerDesc& layer) {
-  return ceil_div(layer.outputs, kPanel) * (panel_bytes(layer) + panel_scale_bytes(layer) + panel_zero_bytes(layer)) + order_bytes(layer);
+  return matrix_count(layer) * matrix_panels(layer) * (panel_bytes(layer) + panel_scale_bytes(layer) + panel_zero_bytes(layer)) + order_bytes(layer);
 }
 
 PackedWeight Linear::pack(const Choice& choice, WeightShard shard, FunctionRef<Buffer(int64_t bytes)> allocate) {
   const LayerDesc& layer = choice.layer;
   check_shard(layer, shard);
-  const int64_t panels = ceil_div(layer.outputs, kPanel);
+  const int64_t panels = matrix_count(layer) * matrix_panels(layer);
   const auto zeros = [&](int64_t bytes) {
     Buffer buffer = allocate(bytes);
     std::memset(buffer.data(), 0, buffer.bytes());
@@ -173,7 +216,7 @@ PackedWeight Linear::pack(const Choice& choice, WeightShard shard, FunctionRef<B
   if (layer.groups.zeros) packed.zeros = allocate(panels * panel_zero_bytes(layer));
   if (layer.groups.reordered) {
     packed.order = allocate(order_bytes(layer));
-    std::ranges::copy(shard[0].integers.order, packed.order.as<int32_t>());
+    pack_orders(layer, shard, packed.order.as<int32_t>());
   }
   if (std::ranges::any_of(shard, [](const WeightPart& part) { return static_cast<bool>(part.bias); })) {
     packed.bias = zeros(panels * kPanel * size_of(DType::f32));
@@ -182,18 +225,15 @@ PackedWeight Linear::pack(const Choice& choice, WeightShard shard, FunctionRef<B
                          [&](int64_t index, int /*worker*/) { pack_panel(workers_.kernels, shard, index, packed); });
 
   const DType operand = operand_type(workers_.kernels, layer);
-  const auto grow = [](Buffer& buffer, int64_t row_bytes) {
-    if (kPassRows * row_bytes > buffer.bytes()) buffer = reserve(kPassRows * row_bytes);
-  };
-  if (operand != input_type(layer) || is_integer(layer)) grow(converted_, layer.inputs * size_of(operand));
+  if (operand != input_type(layer) || is_integer(layer)) grow(converted_, kPassRows * layer.inputs * size_of(operand));
   if (is_integer(layer)) {
-    grow(input_sums_, group_count(layer) * size_of(DType::f32));
-    grow(row_scales_, size_of(DType::f32));
+    grow(input_sums_, kPassRows * group_count(layer) * size_of(DType::f32));
+    grow(row_scales_, kPassRows * size_of(DType::f32));
   }
   return packed;
 }
 
-Tensor Linear::prepare(const PackedWeight& weight, const Tensor& in) {
+Tensor Linear::prepare(const PackedWeight& weight, const Tensor& in, const int32_t* experts) {
   const Kernels& kernels = workers_.kernels;
   const LayerDesc& layer = weight.choice.layer;
   const DType operand = operand_type(kernels, layer);
@@ -203,8 +243,10 @@ Tensor Linear::prepare(const PackedWeight& weight, const Tensor& in) {
     if (!is_integer(layer)) {
       return kernels.convert(in.slice(row, 1).data, in.dtype, copy.slice(row, 1).data, operand, in.cols);
     }
+    const int32_t* order = weight.order.as<int32_t>();
+    if (order && experts) order += experts[row] * layer.inputs;
     row_scales_.as<float>()[row] = kernels.prepare_row({.in = in.slice(row, 1),
-                                                        .order = weight.order.as<int32_t>(),
+                                                        .order = order,
                                                         .rounding = layer.int8_input,
                                                         .group_size = layer.groups.size,
                                                         .out = copy.slice(row, 1),
@@ -213,7 +255,7 @@ Tensor Linear::prepare(const PackedWeight& weight, const Tensor& in) {
   return copy;
 }
 
-void Linear::run(const LinearArgs& args) {
+void Linear::run(const LinearArgs& args, const int32_t* experts) {
   const Kernels& kernels = workers_.kernels;
   const PackedWeight& weight = *args.weight;
   const LayerDesc& layer = weight.choice.layer;
@@ -221,23 +263,25 @@ void Linear::run(const LinearArgs& args) {
   QUIRE_CHECK(values.dtype == input_type(layer) && values.cols == layer.inputs);
   const int64_t halves = layer.gated ? 2 : 1;
   QUIRE_CHECK(args.out.cols * halves == layer.outputs);
-  const int64_t panels = ceil_div(layer.outputs, kPanel);
+  QUIRE_CHECK((experts != nullptr) == (layer.experts > 0));
+  const int64_t panels = matrix_panels(layer);
 
   for (int64_t pass = 0; pass < values.rows; pass += kPassRows) {
-    const Tensor in = prepare(weight, values.slice(pass, std::min(kPassRows, values.rows - pass)));
+    const int32_t* pass_experts = experts ? experts + pass : nullptr;
+    const Tensor in = prepare(weight, values.slice(pass, std::min(kPassRows, values.rows - pass)), pass_experts);
 
     // Panels go fastest, so that a block of input stays in each core's cache.
-    const int64_t blocks = ceil_div(in.rows, kBlockRows);
-    const int64_t block_rows = round_up(ceil_div(in.rows, blocks), kTileRows);
-    workers_.pool.for_each(blocks * panels, [&](int64_t index, int worker) {
-      const int64_t panel = index % panels;
-      const int64_t row = index / panels * block_rows;
-      const int64_t rows = std::min(block_rows, in.rows - row);
+    std::array<Block, kPassRows> blocks;
+    workers_.pool.for_each(cut_blocks(in.rows, pass_experts, blocks.data()) * panels, [&](int64_t index, int worker) {
+      const Block& block = blocks[index / panels];
+      const int64_t panel = block.expert * panels + index % panels;
+      const int64_t row = block.row;
+      const int64_t rows = block.rows;
       PanelProduct product = {.in = in.slice(row, rows),
                               .panel = weight.values.as<std::byte>() + panel * panel_bytes(layer),
                               .bias = panel_bias(weight, panel),
                               .gated = layer.gated,
-                              .first_output = panel * kPanel / halves,
+                              .first_output = index % panels * kPanel / halves,
                               .out = args.out.slice(pass + row, rows)};
       if (is_integer(layer)) {
         if (layer.int8_input.kind != Int8Input::none) product.row_scales = {row_scales_.as<float>() + row, 1};

@@ -16,8 +16,9 @@ class Linear {
   static int64_t packed_bytes(const LayerDesc& layer);
 
   PackedWeight pack(const Choice& choice, WeightShard shard, FunctionRef<Buffer(int64_t bytes)> allocate);
-  // For a gated layer, `out` gets silu(gate) * up.
-  void run(const LinearArgs& args);
+  // For a gated layer, `out` gets silu(gate) * up. A layer of experts needs each row's expert, and is fastest if
+  // their rows are together.
+  void run(const LinearArgs& args, const int32_t* experts = nullptr);
 
   int64_t scratch_bytes() const { return converted_.bytes() + input_sums_.bytes() + row_scales_.bytes(); }
 
@@ -26,7 +27,7 @@ class Linear {
   static constexpr int64_t kPassRows = int64_t{4} * kBlockRows;
 
   // The rows as the kernel takes them: `in` itself, or a copy in `converted_`.
-  Tensor prepare(const PackedWeight& weight, const Tensor& in);
+  Tensor prepare(const PackedWeight& weight, const Tensor& in, const int32_t* experts);
 
   Workers& workers_;
   // Grown by `pack`, for the widest layer. The last two are for integer weights.

@@ -189,18 +189,13 @@ void IntegerModule::take_input(const QuantScheme& scheme) {
   input_.zero = (element<uint8_t>(loader_.take_integers(name, shape, "I8"), 0) ^ 128) - 128;
 }
 
-bool IntegerModule::fuses_with(const IntegerModule& other) const {
-  return matrix_.bits == other.matrix_.bits && group_size_ == other.group_size_ &&
-         std::ranges::equal(matrix_.order, other.matrix_.order);
-}
-
 void IntegerModule::describe(LayerDesc& layer) const {
   const bool first = layer.weights == WeightFormat::wide;
   const DType type = matrix_.scales.dtype;
   layer.weights = matrix_.bits == 4 ? WeightFormat::int4 : WeightFormat::int8;
   layer.groups = {.size = group_size_,
                   .zeros = layer.groups.zeros || matrix_.zeros,
-                  .reordered = !matrix_.order.empty(),
+                  .reordered = layer.groups.reordered || !matrix_.order.empty(),
                   .scale_type = first || layer.groups.scale_type == type ? type : DType::f32};
   layer.int8_input = first ? input_ : wider(layer.int8_input, input_);
 }

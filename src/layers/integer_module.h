@@ -22,8 +22,10 @@ class IntegerModule {
 
   const IntegerMatrix& matrix() const { return matrix_; }
 
-  // Whether one product can take both.
-  bool fuses_with(const IntegerModule& other) const;
+  // Whether one layer can hold both.
+  bool same_format(const IntegerModule& other) const {
+    return matrix_.bits == other.matrix_.bits && group_size_ == other.group_size_;
+  }
 
   // Makes `layer` a layer of this module alone, or of this one as well. The outputs are left to the caller.
   void describe(LayerDesc& layer) const;

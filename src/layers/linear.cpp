@@ -49,10 +49,42 @@ std::string describe(const Choice& choice) {
   return text;
 }
 
-// The module that holds all the parts in a checkpoint that fuses them.
-std::string fused_module(const Linear::Spec& spec) {
-  if (spec.parts.size() == 1) return {};
-  return spec.parent + (spec.parts.size() == 2 ? ".gate_up_proj" : ".qkv_proj");
+// For the log: "model.layers.0.mlp.gate_proj+up_proj".
+std::string joined_name(const Linear::Spec& spec) {
+  std::string name = spec.parent;
+  for (const Linear::Part& part : spec.parts) name += (&part == spec.parts.data() ? '.' : '+') + part.name;
+  return name;
+}
+
+void add_parts(Matrices& matrices, const Checkpoint& checkpoint, const std::string& parent, const Linear::Spec& spec) {
+  const Quantization& quantization = checkpoint.quantization();
+  const std::string fused = parent + (spec.parts.size() == 2 ? ".gate_up_proj" : ".qkv_proj");
+  const bool is_fused = spec.parts.size() > 1 && !matrix_name(checkpoint, fused).empty();
+  std::vector<int64_t> outputs;
+  for (const Linear::Part& part : spec.parts) {
+    outputs.push_back(part.outputs);
+    const std::string module = fmt::format("{}.{}", parent, part.name);
+    if (!is_fused) matrices.add(module, quantization.scheme(module), {part.outputs}, spec.bias);
+  }
+  if (is_fused) matrices.add(fused, quantization.scheme(fused), outputs, spec.bias);
+}
+
+// Lists of what is not quantized often leave out the head and the routers, so their tensors decide.
+QuantScheme stored_scheme(const Checkpoint& checkpoint, const std::string& module) {
+  const std::string matrix = matrix_name(checkpoint, module);
+  const std::string_view type = matrix.empty() ? "" : std::string_view(checkpoint.stored(matrix).dtype);
+  return type.starts_with("F8") || type.starts_with('I') ? checkpoint.quantization().scheme(module) : QuantScheme{};
+}
+
+// With the FP8 that --quantization asks for.
+LayerDesc describe_layer(const Loader& loader, Matrices& matrices, bool gated) {
+  LayerDesc layer = matrices.unify();
+  layer.gated = gated;
+  if (loader.precision().quantize_fp8 && loader.checkpoint().quantization().method().empty()) {
+    layer.weights = WeightFormat::fp8_channel;
+    layer.input = {ActFormat::fp8_token};
+  }
+  return layer;
 }
 
 bool same_contents(const Tensor& a, const Tensor& b) {
@@ -62,42 +94,46 @@ bool same_contents(const Tensor& a, const Tensor& b) {
 }  // namespace
 
 Linear::Linear(Loader& loader, const Spec& spec) {
-  const Quantization& quantization = loader.checkpoint().quantization();
-  const std::string fused = fused_module(spec);
-  const bool is_fused = !fused.empty() && !matrix_name(loader.checkpoint(), fused).empty();
-
-  Matrices matrices(loader, spec.inputs);
-  std::string name = spec.parent;
-  std::vector<int64_t> outputs;
-  for (const Part& part : spec.parts) {
-    name += fmt::format("{}{}", outputs.empty() ? '.' : '+', part.name);
-    outputs.push_back(part.outputs);
-    const std::string module = fmt::format("{}.{}", spec.parent, part.name);
-    if (!is_fused) matrices.add(module, quantization.scheme(module), {part.outputs}, spec.bias);
+  Matrices matrices(loader, spec.inputs, spec.experts);
+  if (spec.experts == 0) add_parts(matrices, loader.checkpoint(), spec.parent, spec);
+  for (int expert = 0; expert < spec.experts; ++expert) {
+    add_parts(matrices, loader.checkpoint(), fmt::format("{}.{}", spec.parent, expert), spec);
   }
-  if (is_fused) matrices.add(fused, quantization.scheme(fused), outputs, spec.bias);
-
-  LayerDesc layer = matrices.unify();
-  layer.gated = spec.gated;
-  if (loader.precision().quantize_fp8 && quantization.method().empty()) {
-    layer.weights = WeightFormat::fp8_channel;
-    layer.input = {ActFormat::fp8_token};
-  }
-  pack(loader, name, layer, matrices.shard(),
+  const LayerDesc layer = describe_layer(loader, matrices, spec.gated);
+  pack(loader, joined_name(spec), layer, matrices.shard(),
        matrices.dequantized() ? "; dequantized, since the parts have no quantized format in common" : "");
+}
+
+Linear Linear::unquantized(Loader& loader, const Spec& spec) {
+  Matrices matrices(loader, spec.inputs);
+  for (const Part& part : spec.parts) {
+    const std::string module = fmt::format("{}.{}", spec.parent, part.name);
+    matrices.add(module, stored_scheme(loader.checkpoint(), module), {part.outputs}, spec.bias);
+  }
+  matrices.dequantize();
+  Linear linear;
+  const LayerDesc layer = matrices.unify();
+  linear.pack(loader, joined_name(spec), layer, matrices.shard(), matrices.dequantized() ? "; dequantized" : "");
+  return linear;
+}
+
+Linear Linear::stack(Loader& loader, const std::string& name, const Shape& shape, bool gated) {
+  Matrices matrices(loader, shape[2], static_cast<int>(shape[0]));
+  matrices.add_stack(name, shape[1]);
+  Linear linear;
+  const LayerDesc layer = describe_layer(loader, matrices, gated);
+  linear.pack(loader, name, layer, matrices.shard(), "");
+  return linear;
 }
 
 Linear Linear::head(Loader& loader, const std::string& name, const std::string& embedding) {
   const Checkpoint& checkpoint = loader.checkpoint();
   const ModelConfig& config = checkpoint.config();
-  const std::string matrix = matrix_name(checkpoint, name);
-  const bool stored = !matrix.empty();
-  // Lists of what is not quantized often leave the head out, so its tensor decides.
-  const std::string_view type = stored ? std::string_view(checkpoint.stored(matrix).dtype) : "";
-  const bool quantized = type.starts_with("F8") || type.starts_with('I');
+  const bool stored = !matrix_name(checkpoint, name).empty();
+  const QuantScheme scheme = stored_scheme(checkpoint, name);
+  const bool quantized = scheme.quantized();
   Matrices matrices(loader, config.hidden_size);
-  matrices.add(stored ? name : embedding, quantized ? checkpoint.quantization().scheme(name) : QuantScheme{},
-               {config.vocab_size}, false);
+  matrices.add(stored ? name : embedding, scheme, {config.vocab_size}, false);
   matrices.dequantize();
 
   if (checkpoint.has_weights() && !stored && !config.tie_word_embeddings) {

@@ -22,9 +22,16 @@ class Linear {
     int64_t inputs = 0;
     bool bias = false;
     bool gated = false;
+    int experts = 0;  // if not 0, the parts are in that many numbered modules under the parent
   };
 
   Linear(Loader& loader, const Spec& spec);
+
+  // Runs in the model's type even if it is stored quantized.
+  static Linear unquantized(Loader& loader, const Spec& spec);
+
+  // Experts from one unquantized tensor of [experts, outputs, inputs].
+  static Linear stack(Loader& loader, const std::string& name, const Shape& shape, bool gated);
 
   // The output head, which runs in the model's type even if it is stored quantized. It is `embedding` itself if the
   // checkpoint stores no `name`.

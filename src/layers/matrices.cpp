@@ -73,9 +73,29 @@ void Matrices::add_integers(const std::string& module, const QuantScheme& scheme
   schemes_.push_back(scheme);
 }
 
+void Matrices::add_stack(const std::string& name, int64_t outputs) {
+  const Tensor stack = loader_.take(name, {experts_, outputs, inputs_});
+  for (int expert = 0; expert < experts_; ++expert) parts_.push_back({stack.slice(expert * outputs, outputs)});
+  schemes_.resize(parts_.size());
+}
+
+int64_t Matrices::outputs() const {
+  int64_t rows = 0;
+  for (const WeightPart& part : parts_) rows += part.outputs();
+  return rows / std::max(experts_, 1);
+}
+
 bool Matrices::integers_fuse() const {
-  return integers_.size() == parts_.size() &&
-         std::ranges::all_of(integers_, [&](const IntegerModule& module) { return module.fuses_with(integers_.front()); });
+  if (integers_.size() != parts_.size()) return false;
+  const int64_t height = outputs();
+  int64_t row = 0;
+  std::span<const int32_t> order;  // the expert's
+  for (const IntegerModule& module : integers_) {
+    if (row % height == 0) order = module.matrix().order;
+    if (!module.same_format(integers_.front()) || !std::ranges::equal(module.matrix().order, order)) return false;
+    row += module.matrix().outputs;
+  }
+  return true;
 }
 
 void Matrices::add(const std::string& module, QuantScheme scheme, const std::vector<int64_t>& outputs, bool bias) {
@@ -124,12 +144,9 @@ void Matrices::add(const std::string& module, QuantScheme scheme, const std::vec
 }
 
 LayerDesc Matrices::unify() {
+  LayerDesc layer{.outputs = outputs(), .inputs = inputs_, .dtype = loader_.precision().dtype, .experts = experts_};
   if (integers_fuse()) {
-    LayerDesc layer{.inputs = inputs_, .dtype = loader_.precision().dtype};
-    for (const IntegerModule& module : integers_) {
-      module.describe(layer);
-      layer.outputs += module.matrix().outputs;
-    }
+    for (const IntegerModule& module : integers_) module.describe(layer);
     return layer;
   }
   const auto any = [&](Weights weights) {
@@ -140,12 +157,9 @@ LayerDesc Matrices::unify() {
   const Weights weights = std::ranges::max(schemes_, {}, &QuantScheme::weights).weights;
   const Input input = std::ranges::max(schemes_, {}, &QuantScheme::input).input;
 
-  LayerDesc layer{.inputs = inputs_,
-                  .dtype = loader_.precision().dtype,
-                  .weights = weight_format(weights),
-                  .input = input_format(input, input_scale_)};
+  layer.weights = weight_format(weights);
+  layer.input = input_format(input, input_scale_);
   for (WeightPart& part : parts_) {
-    layer.outputs += part.values.rows;
     if (weights == Weights::fp8_block && part.scales.size() == 1) {
       part.scales = std::vector(blocks(part.values.rows) * blocks(inputs_), part.scales[0]);
     }

@@ -10,7 +10,27 @@
 namespace quire {
 namespace {
 
-Nonlinearity find_function(const std::string& name) {
+Linear load_up(Loader& loader, const std::string& name, const MlpNames& names, int width, bool one_op) {
+  if (!one_op) loader.backend().require(Feature::activate);
+  const ModelConfig& config = loader.checkpoint().config();
+  Linear::Spec spec{.parent = name, .inputs = config.hidden_size, .bias = config.mlp_bias, .gated = one_op};
+  if (!names.gate.empty()) spec.parts.push_back({names.gate, width});
+  spec.parts.push_back({names.up, width});
+  return {loader, spec};
+}
+
+Linear load_down(Loader& loader, const std::string& name, const MlpNames& names, int64_t width) {
+  const ModelConfig& config = loader.checkpoint().config();
+  return {loader,
+          {.parent = name,
+           .parts = {{names.down, config.hidden_size}},
+           .inputs = width,
+           .bias = config.mlp_bias}};
+}
+
+}  // namespace
+
+Nonlinearity find_nonlinearity(const std::string& name) {
   using enum Nonlinearity;
   constexpr std::pair<std::string_view, Nonlinearity> kFunctions[] = {{"silu", silu},
                                                                       {"swish", silu},
@@ -26,32 +46,12 @@ Nonlinearity find_function(const std::string& name) {
        fmt::join(std::views::keys(kFunctions), ", "));
 }
 
-Linear load_up(Loader& loader, const std::string& name, const MlpNames& names, bool one_op) {
-  if (!one_op) loader.backend().require(Feature::activate);
-  const ModelConfig& config = loader.checkpoint().config();
-  Linear::Spec spec{.parent = name, .inputs = config.hidden_size, .bias = config.mlp_bias, .gated = one_op};
-  if (!names.gate.empty()) spec.parts.push_back({names.gate, config.intermediate_size});
-  spec.parts.push_back({names.up, config.intermediate_size});
-  return {loader, spec};
-}
-
-Linear load_down(Loader& loader, const std::string& name, const MlpNames& names) {
-  const ModelConfig& config = loader.checkpoint().config();
-  return {loader,
-          {.parent = name,
-           .parts = {{names.down, config.hidden_size}},
-           .inputs = config.intermediate_size,
-           .bias = config.mlp_bias}};
-}
-
-}  // namespace
-
-Mlp::Mlp(Loader& loader, const std::string& name, const MlpNames& names)
-    : function_(find_function(loader.checkpoint().config().activation)),
+Mlp::Mlp(Loader& loader, const std::string& name, const MlpNames& names, std::optional<int> width)
+    : function_(find_nonlinearity(loader.checkpoint().config().activation)),
       gated_(!names.gate.empty()),
       one_op_(gated_ && function_ == Nonlinearity::silu),
-      up_(load_up(loader, name, names, one_op_)),
-      down_(load_down(loader, name, names)),
+      up_(load_up(loader, name, names, width.value_or(loader.checkpoint().config().intermediate_size), one_op_)),
+      down_(load_down(loader, name, names, up_.outputs() / (gated_ ? 2 : 1))),
       fused_(loader.precision().fusion.activation) {}
 
 Tensor Mlp::operator()(Pass& pass, const Activation& x) const {

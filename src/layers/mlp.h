@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "layers/linear.h"
@@ -16,6 +17,9 @@ class FeedForward {
   virtual Tensor operator()(Pass& pass, const Activation& x) const = 0;  // in the Scratch's `delta`
 };
 
+// By its name in config.json.
+Nonlinearity find_nonlinearity(const std::string& name);
+
 struct MlpNames {
   std::string gate = "gate_proj";  // empty if there is none
   std::string up = "up_proj";
@@ -25,7 +29,8 @@ struct MlpNames {
 // down(f(gate(x)) * up(x)), or down(f(up(x))), with the config's activation for f.
 class Mlp final : public FeedForward {
  public:
-  Mlp(Loader& loader, const std::string& name, const MlpNames& names = {});
+  // Without a `width` it has the config's intermediate_size.
+  Mlp(Loader& loader, const std::string& name, const MlpNames& names = {}, std::optional<int> width = {});
 
   const Linear& first() const override { return up_; }
   Widths widths() const override { return {.projected = up_.outputs(), .gated = down_.inputs()}; }

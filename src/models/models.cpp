@@ -12,8 +12,12 @@ std::unique_ptr<Model> load_model(Backend& backend, const Checkpoint& checkpoint
     case Family::llama:
     case Family::mistral:
     case Family::phi3:
+    case Family::qwen2_moe:
     case Family::qwen2: model = load_llama(loader, {}); break;
+    case Family::qwen3_moe:
     case Family::qwen3: model = load_llama(loader, {.attention = {.qk_norm = true}}); break;
+    case Family::mixtral: model = load_mixtral(loader); break;
+    case Family::granite_moe:
     case Family::granite: model = load_granite(loader); break;
     case Family::gemma2:
     case Family::gemma3: model = load_gemma(loader); break;

@@ -51,6 +51,7 @@ class NotingBackend final : public Backend {
   void gated_linear(const GatedLinearArgs& args) override { run(&Backend::gated_linear, args); }
   void activate(const ActivateArgs& args) override { run(&Backend::activate, args); }
   void cap_logits(const CapLogitsArgs& args) override { run(&Backend::cap_logits, args); }
+  void experts(const ExpertsArgs& args) override { run(&Backend::experts, args); }
   void rope_store(const RopeStoreArgs& args) override { run(&Backend::rope_store, args); }
   void plan_attention(const PlanAttentionArgs& args) override { run(&Backend::plan_attention, args); }
   void attend(const AttendArgs& args) override { run(&Backend::attend, args); }

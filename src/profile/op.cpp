@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace quire::profile {
 namespace {
@@ -13,18 +14,21 @@ Op moving(std::string_view name, const Tensors&... tensors) {
   return {.name = {name}, .bytes = static_cast<double>((int64_t{0} + ... + tensors.bytes()))};
 }
 
+double matrix_bytes(const LayerDesc& layer) {
+  double each = layer.weights == WeightFormat::wide ? size_of(layer.dtype) : 1;
+  if (layer.weights == WeightFormat::int4) each = 0.5;
+  if (const Groups& groups = layer.groups; groups.size > 0) {
+    each += (size_of(groups.scale_type) + (groups.zeros ? 1 : 0)) / static_cast<double>(groups.size);
+  }
+  return each * static_cast<double>(layer.outputs * layer.inputs);
+}
+
 Op product(std::string_view name, const Tensor& in, const PackedWeight& weight, const Tensor& out) {
   const LayerDesc& layer = weight.choice.layer;
-  const auto weights = static_cast<double>(layer.outputs * layer.inputs);
   Op op = moving(name, in, out);
   op.name = {name, layer.outputs, layer.inputs};
-  op.bytes += weights * (layer.weights == WeightFormat::wide   ? size_of(layer.dtype)
-                         : layer.weights == WeightFormat::int4 ? 0.5
-                                                               : 1);
-  if (const Groups& groups = layer.groups; groups.size > 0) {
-    op.bytes += weights / static_cast<double>(groups.size) * (size_of(groups.scale_type) + (groups.zeros ? 1 : 0));
-  }
-  op.flops = 2 * weights * static_cast<double>(in.rows);
+  op.bytes += matrix_bytes(layer);
+  op.flops = 2 * static_cast<double>(layer.outputs * layer.inputs * in.rows);
   op.fp8 = is_fp8(in.dtype);
   return op;
 }
@@ -73,6 +77,20 @@ Op describe(const AddNormArgs& args) {
 
 Op describe(const GatedLinearArgs& args) {
   return product("gated_linear", args.in.values, *args.weight, args.out.values);
+}
+
+// Counts the experts that the tokens would reach if they picked at random.
+Op describe(const ExpertsArgs& args) {
+  const LayerDesc& up = args.up->choice.layer;
+  const LayerDesc& down = args.down->choice.layer;
+  const auto tokens = static_cast<double>(args.in.rows);
+  const double reached = up.experts * (1 - std::pow(1 - 1.0 * args.top_k / up.experts, tokens));
+  Op op = moving("experts", args.in, args.logits, args.out);
+  op.name = {"experts", down.inputs, up.inputs};
+  op.bytes += reached * (matrix_bytes(up) + matrix_bytes(down));
+  op.flops = 2 * tokens * args.top_k * static_cast<double>(up.outputs * up.inputs + down.outputs * down.inputs);
+  op.fp8 = args.up->choice.input.kind != ActFormat::wide;
+  return op;
 }
 
 Op describe(const RopeStoreArgs& args) {

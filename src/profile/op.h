@@ -52,6 +52,7 @@ Op describe(const SiluMulArgs& args);
 Op describe(const GatedLinearArgs& args);
 Op describe(const ActivateArgs& args);
 Op describe(const CapLogitsArgs& args);
+Op describe(const ExpertsArgs& args);
 Op describe(const RopeStoreArgs& args);
 Op describe(const PlanAttentionArgs& args);
 Op describe(const AttendArgs& args);

@@ -40,6 +40,7 @@ struct LayerShape {
   std::vector<int> token_counts;
   bool gated = false;
   Codes codes = random;  // of E4M3 weights
+  int experts = 0;       // which share out the parts; `example` gives the products of all side by side
 };
 
 // A packed layer, beside the float64 matrix that it must multiply by.

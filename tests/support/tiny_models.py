@@ -130,6 +130,6 @@ def random_model(config):
         elif parameter.dim() == 1:
             values = (0 if config["model_type"].startswith("gemma") else 1) + 0.2 * noise
         else:
-            values = noise * (0.25 if module in EMBEDDINGS else parameter.shape[1] ** -0.5)
+            values = noise * (0.25 if module in EMBEDDINGS else parameter.shape[-1] ** -0.5)
         tensors[name] = (values * GAINS.get(module, 1)).bfloat16()
     return TinyModel(config, tensors)

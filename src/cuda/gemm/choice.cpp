@@ -8,6 +8,7 @@ namespace quire::cuda {
 namespace {
 
 void check_layer(const LayerDesc& layer) {
+  if (layer.experts != 0) fail("the GPU has no kernel for a mixture of experts: --device cpu runs it");
   if (const int bits = integer_bits(layer.weights)) {
     fail("the GPU has no kernel for {}-bit integer weights (GPTQ, AWQ, W4A16, W8A16, W8A8): --device cpu runs them", bits);
   }

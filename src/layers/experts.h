@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "layers/mlp.h"
+
+namespace quire {
+
+// Under the block's module.
+struct ExpertNames {
+  std::string router = "gate";
+  // Under `experts.0` and so on. Without these, only the stacks can hold the experts.
+  std::optional<MlpNames> each = MlpNames();
+  // Unquantized tensors of [experts, outputs, inputs], which count if they are there.
+  std::string up_stack = "experts.gate_up_proj";
+  std::string down_stack = "experts.down_proj";
+};
+
+// A mixture of experts: each token takes a weighted sum of a few gated MLPs, and perhaps of one that all share.
+class Experts final : public FeedForward {
+ public:
+  Experts(Loader& loader, const std::string& name, const ExpertNames& names = {});
+
+  const Linear& first() const override { return router_; }
+  Widths widths() const override;
+  Tensor operator()(Pass& pass, const Activation& x) const override;
+
+ private:
+  Linear router_;  // its last output is the shared expert's gate, if there is one
+  Linear up_;
+  Linear down_;
+  std::optional<Mlp> shared_;
+  int top_k_;
+  bool normalize_;
+};
+
+}  // namespace quire

@@ -1,0 +1,189 @@
+"""Mixtures of experts against Transformers. A GPU must refuse them."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from accuracy_reference import Reference, load_pretrained, round_fp8
+from accuracy_runs import measure
+from safetensors.torch import load_file
+from support import fp8_checkpoints, integer_checkpoints
+from support.roundings import FP8_CACHE
+from support.tiny_models import COMMON, TinyModel, random_model
+
+on_cpu = pytest.mark.skipif(os.environ.get("QUIRE_TEST_DEVICE", "cpu") != "cpu", reason="a GPU refuses experts")
+
+
+def named(architecture, model_type, **keys):
+    return COMMON | {"architectures": [architecture], "model_type": model_type} | keys
+
+
+QWEN = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 160}
+WINDOW = {"use_sliding_window": True, "sliding_window": 37}
+MIXTRAL = named("MixtralForCausalLM", "mixtral", num_local_experts=4, intermediate_size=80)
+QWEN2 = named("Qwen2MoeForCausalLM", "qwen2_moe", shared_expert_intermediate_size=96, **QWEN)
+QWEN3 = named("Qwen3MoeForCausalLM", "qwen3_moe", norm_topk_prob=True, **QWEN)
+CONFIGS = {
+    "mixtral": {key: value for key, value in MIXTRAL.items() if key not in ("rope_theta", "rms_norm_eps")},
+    "mixtral-window": MIXTRAL | {"sliding_window": 37},
+    "qwen2": QWEN2,
+    "qwen2-mixed": QWEN2 | WINDOW | {"qkv_bias": False, "norm_topk_prob": True, "decoder_sparse_step": 2},
+    "qwen3": QWEN3,
+    "qwen3-mixed": QWEN3 | WINDOW | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "granite": named("GraniteMoeForCausalLM", "granitemoe", num_local_experts=5, intermediate_size=48)
+    | {"residual_multiplier": 0.22, "embedding_multiplier": 3.0, "attention_multiplier": 0.07, "logits_scaling": 1.7},
+}
+
+
+def published(quire, name):
+    """The model under the names that Transformers gives it by default, which are those on the Hub."""
+    folder = quire.save(random_model(CONFIGS[name]))
+    load_pretrained(folder).bfloat16().save_pretrained(folder / "saved")
+    return TinyModel(CONFIGS[name], load_file(folder / "saved" / "model.safetensors"))
+
+
+def reference(quire, model):
+    folder = quire.save(model)
+    return Reference(load_pretrained(folder), quire.windows(folder))
+
+
+@on_cpu
+@pytest.mark.parametrize("name", CONFIGS)
+def test_float32_matches_transformers_under_either_names(quire, name):
+    stacked, model = random_model(CONFIGS[name]), published(quire, name)
+    assert stacked.tensors.keys() != model.tensors.keys()
+    expected = reference(quire, stacked)[:].cpu()
+    np.testing.assert_allclose(quire.logits(quire.save(model)), expected, atol=2e-4)
+    np.testing.assert_allclose(quire.logits(quire.save(stacked), path="decode"), expected, atol=2e-4)
+
+
+@on_cpu
+@pytest.mark.parametrize("name", ["qwen2", "granite"])
+def test_16_bits_lose_no_more_than_in_transformers(quire, name):
+    folder = quire.save(random_model(CONFIGS[name]))
+    model, windows = load_pretrained(folder), quire.windows(folder)
+    exact = Reference(model, windows)
+    narrow = load_pretrained(folder)
+    for parameter in narrow.parameters():  # not the buffers, which hold RoPE's frequencies
+        parameter.data = parameter.data.bfloat16()
+    with torch.no_grad():
+        theirs = torch.cat([narrow(torch.tensor([window[:-1]])).logits[0] for window in windows]).float().numpy()
+    assert measure(exact, quire.logits(folder, dtype="bfloat16")).kl <= 1.5 * measure(exact, theirs).kl
+    prefill, decode = (quire.logits(folder, *FP8_CACHE, dtype="bfloat16", path=path) for path in ("prefill", "decode"))
+    np.testing.assert_array_equal(prefill, decode)
+
+
+def with_roundings(quire, model, rounding_of):
+    """The reference, with `rounding_of(module)` applied to the input of each module for which it is not None."""
+    folder = quire.save(model)
+    loaded = load_pretrained(folder)
+
+    def rounded(module, x):
+        return (rounding_of(module) or (lambda x: x))(x)
+
+    def experts_forward(name, experts):
+        def forward(x, picks, weights):
+            gate, up = torch.einsum("th,eoh->eto", rounded(f"{name}.0.up_proj", x), experts.gate_up_proj).chunk(2, -1)
+            hidden = rounded(f"{name}.0.down_proj", torch.nn.functional.silu(gate) * up)
+            each = torch.einsum("etw,ehw->teh", hidden, experts.down_proj)
+            return (each[torch.arange(len(x))[:, None], picks] * weights[..., None]).sum(1)
+
+        return forward
+
+    for name, module in loaded.named_modules():
+        if name.endswith(".experts"):
+            module.forward = experts_forward(name, module)
+        elif name.endswith("_proj"):
+            module.register_forward_pre_hook(lambda _, inputs, name=name: rounded(name, inputs[0]))
+    return Reference(loaded, quire.windows(folder))
+
+
+def fp8(dialect, weights, inputs):
+    return lambda model: fp8_checkpoints.quantize(model, dialect, fp8_checkpoints.Scheme(weights, inputs))
+
+
+def integers(scheme, **options):
+    return lambda model: integer_checkpoints.quantize(model, scheme, **options)
+
+
+ORDERED = integer_checkpoints.Scheme("gptq", group=32, symmetric=False, order=1)
+OWN_ORDERS = {f"experts.2.{part}_proj": replace(ORDERED, order=2) for part in ("gate", "up", "down")}
+OWN_ORDERS |= {"experts.0.down_proj": replace(ORDERED, order=0)}
+# How each is written, and what the log must say of the experts.
+FORMATS = {
+    "fp8 static": (fp8(fp8_checkpoints.compressed_tensors, "tensor", "static"), "by tensor, FP8 inputs with a static"),
+    "fp8 channel": (fp8(fp8_checkpoints.compressed_tensors, "channel", None), "FP8 weights by channel, float32"),
+    "fp8 block": (fp8(fp8_checkpoints.fp8, "block", "group"), "FP8 weights by block, FP8 inputs by group"),
+    "gptq": (integers(ORDERED, others=OWN_ORDERS), "INT4 weights by group of 32 in activation order"),
+    "awq": (integers(integer_checkpoints.Scheme("awq", group=64, symmetric=False)), "INT4 weights by group of 64"),
+    "w8a8": (integers(integer_checkpoints.Scheme("int-quantized", bits=8, inputs="token")), "INT8 inputs by token"),
+    "unequal": (integers(ORDERED, others={"3.up_proj": replace(ORDERED, bits=8)}), "dequantized"),
+}
+
+
+@on_cpu
+@pytest.mark.parametrize("case", FORMATS)
+def test_quantized_experts_match_the_reference(quire, case):
+    write, logged = FORMATS[case]
+    quantized = write(published(quire, "qwen2"))
+    logits = quire.logits(quire.save(quantized.stored))
+    assert any("experts.gate_proj+up_proj" in line and logged in line for line in quire.log.splitlines()), quire.log
+    exact = reference(quire, quantized.dequantized)
+    if quantized.roundings:  # only a near-tie can round another way
+        rounded = with_roundings(quire, quantized.dequantized, quantized.roundings.get)
+        assert measure(rounded, logits).kl <= 0.1 * measure(exact, rounded).kl
+    else:
+        np.testing.assert_allclose(logits, exact[:].cpu(), atol=2e-4)
+
+
+@on_cpu
+def test_stacked_experts_are_quantized_at_load_and_the_router_is_not(quire):
+    model = random_model(CONFIGS["granite"])
+    names = [name for name in model.tensors if "_proj" in name]
+    narrow = model.changed(tensors={name: round_fp8(model.tensors[name].float()) for name in names})
+    rounded = with_roundings(quire, narrow, lambda _: round_fp8)
+    logits = quire.logits(quire.save(model), "--quantization", "fp8")
+    assert measure(rounded, logits).kl <= 0.1 * measure(reference(quire, model), rounded).kl
+
+
+@on_cpu
+def test_a_quantized_router_is_dequantized(quire):
+    quantized = FORMATS["fp8 channel"][0](published(quire, "qwen3"))
+    router = "model.layers.1.mlp.gate.weight"
+    weight = quantized.stored.tensors[router].float()
+    codes, scale, values = fp8_checkpoints.quantize_matrix(weight, "channel", torch.float8_e4m3fn, None)
+    logits = quire.logits(quire.save(quantized.stored.changed(tensors={router: codes, f"{router}_scale": scale})))
+    expected = reference(quire, quantized.dequantized.changed(tensors={router: values}))
+    np.testing.assert_allclose(logits, expected[:].cpu(), atol=2e-4)
+
+
+@on_cpu
+@pytest.mark.parametrize("name", ["mixtral", "qwen2", "granite"])
+def test_inspect_and_random_weights_need_only_the_config(quire, name):
+    folder = quire.save(random_model(CONFIGS[name]))
+    (folder / "model.safetensors").unlink()
+    quire.inspect(folder)
+    assert np.isfinite(quire.logits(folder, "--load-format", "dummy")).all()
+
+
+def test_only_a_gpu_refuses(quire):
+    status = quire.run(quire.save(random_model(QWEN3)), dtype="bfloat16")
+    assert (status, "a mixture of experts, for which" in quire.log) == ((0, False) if quire.device == "cpu" else (1, True))
+
+
+@on_cpu
+def test_what_cannot_run_is_refused_by_name(quire):
+    model = published(quire, "qwen3")
+    expert = "model.layers.1.mlp.experts.5.down_proj.weight"
+    for config, tensors, message in [
+        ({"num_experts_per_tok": 7}, {}, "num_experts_per_tok must be at most the 6 experts"),
+        ({"num_experts": 0}, {}, "num_experts must be"),
+        ({"num_experts": 5}, {}, "but config.json implies [5, 256]"),
+        ({"hidden_act": "gelu"}, {}, "'gelu' in config.json is not supported in experts"),
+        ({}, {expert: None}, f"no tensor {expert}"),
+        ({}, {expert: torch.zeros(256, 80)}, "but config.json implies [256, 160]"),
+        ({}, {expert.replace(".5.", ".6."): torch.zeros(256, 160)}, "experts.6.down_proj.weight, which"),
+    ]:
+        assert message in quire.refusal(quire.save(model.changed(config, tensors)))
