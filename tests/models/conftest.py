@@ -22,6 +22,8 @@ class Scorer:
     """Scores one text with `quire perplexity`."""
 
     device = DEVICE
+    window = WINDOW
+    tokens = TOKENS
 
     def __init__(self, folder):
         self.folder = folder
@@ -34,14 +36,14 @@ class Scorer:
         return model.save(self.folder / f"model-{next(self.numbers)}", shards)
 
     def windows(self, folder):
-        return read_windows(folder, self.text, WINDOW, TOKENS)
+        return read_windows(folder, self.text, self.window, self.tokens)
 
     def run(self, folder, *flags, dtype="float32", path="prefill"):
         if DEVICE != "cpu" and dtype == "float32":
             pytest.skip("float32 is for the CPU")
-        command = [program("quire"), "perplexity", folder, self.text, "--window", str(WINDOW), *PATHS[path]]
-        command += ["--device", DEVICE, "--dtype", dtype, *flags]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        command = [program("quire"), "perplexity", folder, self.text, "--window", str(self.window), *PATHS[path]]
+        command += ["--max-tokens", str(self.tokens), "--device", DEVICE, "--dtype", dtype, *flags]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=max(120, self.tokens / 10))
         self.log = result.stderr
         return result.returncode
 
