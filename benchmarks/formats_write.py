@@ -210,8 +210,12 @@ FORMATS: dict[str, dict[str, Callable[[Job], nn.Module]]] = {
         "compressed-w4a16-zeros": partial(llm_compressor_integers, weights={"num_bits": 4, "group_size": 32} | ZEROS),
         "compressed-w8a16": partial(llm_compressor_integers, weights=INT8_CHANNEL),
         "compressed-w8a8-token": partial(llm_compressor_integers, weights=INT8_CHANNEL, inputs=INT8_TOKEN),
-        "compressed-w8a8-token-zeros": partial(llm_compressor_integers, weights=INT8_CHANNEL, inputs=INT8_TOKEN | ZEROS),
-        "compressed-w8a8-static-zeros": partial(llm_compressor_integers, weights=INT8_CHANNEL, inputs=INT8_STATIC | ZEROS),
+        "compressed-w8a8-token-zeros": partial(
+            llm_compressor_integers, weights=INT8_CHANNEL, inputs=INT8_TOKEN | ZEROS
+        ),
+        "compressed-w8a8-static-zeros": partial(
+            llm_compressor_integers, weights=INT8_CHANNEL, inputs=INT8_STATIC | ZEROS
+        ),
     },
     "auto-round": {
         "gptq": partial(auto_round, export="auto_gptq", scheme="W4A16", group_size=64),

@@ -146,7 +146,9 @@ bool window_enabled(const PatchedJson& json, Family family) {
 
 // In a model that has a window, but no layer_types.
 bool slides_by_default(const PatchedJson& json, Family family, int layer) {
-  const auto bound = [&] { return json["max_window_layers"] ? json["max_window_layers"].integer(0, kMaxPositions) : 28; };
+  const auto bound = [&] {
+    return json["max_window_layers"] ? json["max_window_layers"].integer(0, kMaxPositions) : 28;
+  };
   switch (family) {
     case Family::gemma2: return layer % 2 == 0;
     case Family::gemma3: return (layer + 1) % size_or(json["sliding_window_pattern"], 6, kMaxCount) != 0;
@@ -159,7 +161,8 @@ bool slides_by_default(const PatchedJson& json, Family family, int layer) {
 
 void read_window(const PatchedJson& json, ModelConfig& config) {
   // An absent key has a default; null turns the window off.
-  const bool has_window = window_enabled(json, config.family) && (json["sliding_window"] || !json.has("sliding_window"));
+  const bool has_window =
+      window_enabled(json, config.family) && (json["sliding_window"] || !json.has("sliding_window"));
 
   const Json types = json["layer_types"];
   for (const Json& type : types.items()) {

@@ -42,7 +42,22 @@ struct ExpertsConfig {
   bool operator==(const ExpertsConfig&) const = default;
 };
 
-enum class Family : uint8_t { llama, mistral, qwen2, qwen3, granite, phi3, gemma2, gemma3, gpt2, opt, mixtral, qwen2_moe, qwen3_moe, granite_moe };
+enum class Family : uint8_t {
+  llama,
+  mistral,
+  qwen2,
+  qwen3,
+  granite,
+  phi3,
+  gemma2,
+  gemma3,
+  gpt2,
+  opt,
+  mixtral,
+  qwen2_moe,
+  qwen3_moe,
+  granite_moe
+};
 
 // config.json, checked, with Transformers' defaults for the family filled in. Every size is positive.
 struct ModelConfig {

@@ -136,7 +136,8 @@ class CpuBackend final : public Backend {
     const int bits = integer_bits(layer.weights);
     if (bits != 0) check_integer_layer(layer);
     if (bits == 0 && layer.int8_input.kind != Int8Input::none) fail("a layer with INT8 inputs needs integer weights");
-    const std::string type = bits != 0 ? fmt::format("int{}", bits) : fmt::format("{}", wide ? layer.dtype : DType::e4m3);
+    const std::string type =
+        bits != 0 ? fmt::format("int{}", bits) : fmt::format("{}", wide ? layer.dtype : DType::e4m3);
     return {.layer = layer,
             .input = layer.input,
             .bytes = Linear::packed_bytes(layer),
@@ -322,7 +323,8 @@ class CpuBackend final : public Backend {
   }
 
   void quantize_rows(const Tensor& in, const Activation& out) {
-    workers_.for_rows(in.rows, in.cols, [&](int64_t token) { quantize_row(kernels(), in.slice(token, 1), out, token); });
+    workers_.for_rows(in.rows, in.cols,
+                      [&](int64_t token) { quantize_row(kernels(), in.slice(token, 1), out, token); });
   }
 
   // Runs `kernel` on each token, and quantizes its row while that is in the core's cache.

@@ -45,7 +45,7 @@ class Experts {
 
   Workers& workers_;
   Linear& linear_;
-  std::vector<Pick> picks_;          // by token, its largest logit first
+  std::vector<Pick> picks_;  // by token, its largest logit first
   std::vector<int32_t> row_experts_;
   std::vector<int32_t> next_rows_;  // by expert
   Rows gathered_;

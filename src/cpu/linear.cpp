@@ -50,7 +50,9 @@ int64_t panel_scale_bytes(const LayerDesc& layer) {
 
 int64_t panel_zero_bytes(const LayerDesc& layer) { return is_integer(layer) ? IntegerPanelBytes(layer).zeros : 0; }
 
-int64_t order_bytes(const LayerDesc& layer) { return layer.groups.reordered ? matrix_count(layer) * layer.inputs * size_of(DType::i32) : 0; }
+int64_t order_bytes(const LayerDesc& layer) {
+  return layer.groups.reordered ? matrix_count(layer) * layer.inputs * size_of(DType::i32) : 0;
+}
 
 float* panel_scales(const PackedWeight& packed, int64_t panel) {
   return packed.scales.as<float>() + panel * scales_per_output(packed.choice.layer) * kPanel;
@@ -197,7 +199,9 @@ void pack_panel(const Kernels& kernels, WeightShard shard, int64_t index, const 
 }  // namespace
 
 int64_t Linear::packed_bytes(const LayerDesc& layer) {
-  return matrix_count(layer) * matrix_panels(layer) * (panel_bytes(layer) + panel_scale_bytes(layer) + panel_zero_bytes(layer)) + order_bytes(layer);
+  return matrix_count(layer) * matrix_panels(layer) *
+             (panel_bytes(layer) + panel_scale_bytes(layer) + panel_zero_bytes(layer)) +
+         order_bytes(layer);
 }
 
 PackedWeight Linear::pack(const Choice& choice, WeightShard shard, FunctionRef<Buffer(int64_t bytes)> allocate) {

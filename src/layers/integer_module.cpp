@@ -49,7 +49,9 @@ bool all_finite(const Tensor& tensor) {
 Int8Input wider(const Int8Input& a, const Int8Input& b) {
   if (a.kind != b.kind) return {};
   if (a.zero == b.zero) return a.scale > b.scale ? a : b;
-  const auto bound = [](const Int8Input& input, int code) { return input.scale * static_cast<float>(code - input.zero); };
+  const auto bound = [](const Int8Input& input, int code) {
+    return input.scale * static_cast<float>(code - input.zero);
+  };
   const float low = std::min(bound(a, -128), bound(b, -128));
   const float scale = (std::max(bound(a, 127), bound(b, 127)) - low) / 255;
   return {a.kind, scale, static_cast<int>(std::lround(-128 - low / scale))};
@@ -133,7 +135,8 @@ void IntegerModule::take_scales(const std::vector<int64_t>& outputs) {
 
 void IntegerModule::take_zeros(bool symmetric) {
   if (matrix_.by_rows()) {
-    if (!symmetric) matrix_.zeros = loader_.take_words(module_ + ".weight_zero_point", words(matrix_.outputs), groups());
+    if (!symmetric)
+      matrix_.zeros = loader_.take_words(module_ + ".weight_zero_point", words(matrix_.outputs), groups());
     return;
   }
   if (symmetric && !stores(".qzeros")) return;

@@ -25,7 +25,8 @@ int64_t count_of(const Shape& shape) { return std::reduce(shape.begin(), shape.e
 
 bool all_zeros(const Checkpoint& checkpoint, std::string_view name) {
   const StoredTensor& stored = checkpoint.stored(name);
-  const int64_t bytes = stored.dtype == "I8" ? count_of(stored.shape) : checkpoint.get_codes(name, stored.shape).bytes();
+  const int64_t bytes =
+      stored.dtype == "I8" ? count_of(stored.shape) : checkpoint.get_codes(name, stored.shape).bytes();
   return std::ranges::all_of(std::span(stored.data, bytes), [](std::byte byte) { return byte == std::byte{}; });
 }
 

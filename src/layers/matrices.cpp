@@ -153,7 +153,8 @@ LayerDesc Matrices::unify() {
     return std::ranges::find(schemes_, weights, &QuantScheme::weights) != schemes_.end();
   };
   // A single scale can be repeated over rows or over blocks, but neither of those can stand for the other.
-  if (any(Weights::none) || any(Weights::integer) || (any(Weights::fp8_channel) && any(Weights::fp8_block))) dequantize();
+  if (any(Weights::none) || any(Weights::integer) || (any(Weights::fp8_channel) && any(Weights::fp8_block)))
+    dequantize();
   const Weights weights = std::ranges::max(schemes_, {}, &QuantScheme::weights).weights;
   const Input input = std::ranges::max(schemes_, {}, &QuantScheme::input).input;
 

@@ -34,7 +34,8 @@ class Matrices {
 
  private:
   Tensor take_fp8(const std::string& name, const Shape& shape, float& scale_factor);
-  void add_integers(const std::string& module, const QuantScheme& scheme, const std::vector<int64_t>& outputs, bool bias);
+  void add_integers(const std::string& module, const QuantScheme& scheme, const std::vector<int64_t>& outputs,
+                    bool bias);
   int64_t outputs() const;  // of one expert
   bool integers_fuse() const;
   void dequantize(WeightPart& part, QuantScheme::Weights weights);
@@ -44,9 +45,9 @@ class Matrices {
   int64_t inputs_;
   int experts_;
   std::vector<WeightPart> parts_;
-  std::vector<QuantScheme> schemes_;  // of each part
+  std::vector<QuantScheme> schemes_;   // of each part
   std::list<IntegerModule> integers_;  // of each part that has them
-  float input_scale_ = 0;             // the largest static one
+  float input_scale_ = 0;              // the largest static one
   bool dequantized_ = false;
   std::vector<std::vector<uint8_t>> converted_;  // what parts view instead of the checkpoint
 };

@@ -22,10 +22,7 @@ Linear load_up(Loader& loader, const std::string& name, const MlpNames& names, i
 Linear load_down(Loader& loader, const std::string& name, const MlpNames& names, int64_t width) {
   const ModelConfig& config = loader.checkpoint().config();
   return {loader,
-          {.parent = name,
-           .parts = {{names.down, config.hidden_size}},
-           .inputs = width,
-           .bias = config.mlp_bias}};
+          {.parent = name, .parts = {{names.down, config.hidden_size}}, .inputs = width, .bias = config.mlp_bias}};
 }
 
 }  // namespace

@@ -169,7 +169,12 @@ TEST_P(Ops, AddNormAsLayerNorm) {
     for (const ActFormat format : {ActFormat{}, kTokenFormat}) {
       Device device(backend());
       const Activation out = device.output(tokens, width, dtype(), format);
-      device->add_norm({.delta = device.input(delta, dtype()), .residual = device.input(before, dtype()), .weight = device.input(weight, DType::f32).as<float>(), .eps = kEps, .out = out, .bias = device.input(bias, DType::f32).as<float>()});
+      device->add_norm({.delta = device.input(delta, dtype()),
+                        .residual = device.input(before, dtype()),
+                        .weight = device.input(weight, DType::f32).as<float>(),
+                        .eps = kEps,
+                        .out = out,
+                        .bias = device.input(bias, DType::f32).as<float>()});
       device.expect(label(want, format), out, want, tolerance(dtype()));
     }
   }
@@ -193,7 +198,12 @@ TEST_P(Ops, AddNormNormalizesTheDelta) {
     const Tensor residual = device.output(tokens, width, dtype());
     device.write(residual, before);
     const Activation out = device.output(tokens, width, dtype(), {});
-    device->add_norm({.delta = device.input(delta, dtype()), .residual = residual, .weight = device.input(weight, DType::f32).as<float>(), .eps = kEps, .out = out, .delta_weight = device.input(delta_weight, DType::f32).as<float>()});
+    device->add_norm({.delta = device.input(delta, dtype()),
+                      .residual = residual,
+                      .weight = device.input(weight, DType::f32).as<float>(),
+                      .eps = kEps,
+                      .out = out,
+                      .delta_weight = device.input(delta_weight, DType::f32).as<float>()});
     device.expect(label(want, {}) + " residual", {.values = residual}, after, tolerance(dtype()));
     device.expect(label(want, {}), out, want, tolerance(dtype()));
   }
@@ -221,13 +231,15 @@ TEST_P(Ops, Activate) {
     for (const Nonlinearity function : {silu, relu, gelu, gelu_tanh}) {
       Matrix want(kTokens, kWidth);
       for (int token = 0; token < kTokens; ++token) {
-        for (int i = 0; i < kWidth; ++i) want[token][i] = apply(function, in[token][i]) * (gated ? in[token][kWidth + i] : 1);
+        for (int i = 0; i < kWidth; ++i)
+          want[token][i] = apply(function, in[token][i]) * (gated ? in[token][kWidth + i] : 1);
       }
       for (const ActFormat format : kFormats) {
         Device device(backend());
         const Activation out = device.output(kTokens, kWidth, dtype(), format);
         device->activate({device.input(in, dtype()), function, gated, out});
-        device.expect(fmt::format("function {}, gated {}: {}", static_cast<int>(function), gated, label(want, format)), out, want, tolerance(dtype()));
+        device.expect(fmt::format("function {}, gated {}: {}", static_cast<int>(function), gated, label(want, format)),
+                      out, want, tolerance(dtype()));
       }
     }
   }

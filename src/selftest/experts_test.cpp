@@ -136,7 +136,10 @@ class Mixture {
  public:
   Mixture(Backend& backend, Random& random, DType dtype, const Scheme& scheme)
       : up_(backend, random, dtype, scheme,
-            {.parts = std::vector(size_t{2} * kExperts, kWidth), .inputs = kHidden, .gated = true, .experts = kExperts}),
+            {.parts = std::vector(size_t{2} * kExperts, kWidth),
+             .inputs = kHidden,
+             .gated = true,
+             .experts = kExperts}),
         down_(backend, random, dtype, scheme,
               {.parts = std::vector(size_t{kExperts}, kHidden), .inputs = kWidth, .experts = kExperts}),
         backend_(backend) {}
@@ -176,7 +179,8 @@ TEST_P(Ops, ExpertsRouteAnyNumberOfTokens) {
 
 TEST_P(Ops, ExpertsRunIntegerWeights) {
   if (!has(Feature::experts, [&] { backend().experts({}); })) return;
-  for (const IntegerScheme& scheme : {IntegerScheme{Packing::gptq_v1, 4, {32, true}}, IntegerScheme{Packing::rows, 8}}) {
+  for (const IntegerScheme& scheme :
+       {IntegerScheme{Packing::gptq_v1, 4, {32, true}}, IntegerScheme{Packing::rows, 8}}) {
     const IntegerExperts up(backend(), random_, dtype(), scheme, true);
     const IntegerExperts down(backend(), random_, dtype(), scheme, false);
     const Example example(random_, dtype(), {.tokens = 19, .top_k = 2, .normalize = true});

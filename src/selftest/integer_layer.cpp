@@ -33,7 +33,8 @@ Matrix pack_rows(const Matrix& codes, int bits, bool interleaved = false) {
   Matrix result(codes.rows, ceil_div(codes.cols, per_word));
   for (int64_t row = 0; row < codes.rows; ++row) {
     for (int col = 0; col < codes.cols; ++col) {
-      result[row][col / per_word] += std::ldexp(codes[row][col], bits * (interleaved ? kAwqPlaces[col % 8] : col % per_word));
+      result[row][col / per_word] +=
+          std::ldexp(codes[row][col], bits * (interleaved ? kAwqPlaces[col % 8] : col % per_word));
     }
   }
   return result;

@@ -93,7 +93,8 @@ LinearLayer::LinearLayer(Backend& backend, Random& random, DType dtype, const Sc
     if (shape.bias) part.bias = unaligned(bias, parts.size() == 1 ? DType::bf16 : DType::f32);
     bias_.insert(bias_.end(), bias.values.begin(), bias.values.end());
   }
-  LayerDesc layer{weight_.rows / std::max(shape.experts, 1), shape.inputs, dtype, scheme.weights, scheme.input, shape.gated};
+  LayerDesc layer{
+      weight_.rows / std::max(shape.experts, 1), shape.inputs, dtype, scheme.weights, scheme.input, shape.gated};
   layer.experts = shape.experts;
   packed = backend.pack(backend.select(layer), parts);
   files_.clear();

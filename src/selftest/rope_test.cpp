@@ -32,7 +32,9 @@ TEST_P(Ops, RopeStoreTurnsPartOfAHead) {
   const std::vector<Shape> shapes = {{0, 5}, {20, 1}};
   for (const AttentionDesc& desc : layers(backend(), dtype())) {
     run(backend(), "most", {.layer = desc, .rotate = true, .rotated = desc.head_size * 3 / 4, .q_gain = 1.25F}, shapes);
-    run(backend(), "few", {.layer = desc, .rotate = true, .norm = true, .key_offsets = true, .mix = true, .sinks = 2, .rotated = 6}, shapes);
+    run(backend(), "few",
+        {.layer = desc, .rotate = true, .norm = true, .key_offsets = true, .mix = true, .sinks = 2, .rotated = 6},
+        shapes);
   }
 }
 

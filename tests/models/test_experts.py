@@ -170,7 +170,9 @@ def test_inspect_and_random_weights_need_only_the_config(quire, name):
 
 def test_only_a_gpu_refuses(quire):
     status = quire.run(quire.save(random_model(QWEN3)), dtype="bfloat16")
-    assert (status, "a mixture of experts, for which" in quire.log) == ((0, False) if quire.device == "cpu" else (1, True))
+    assert (status, "a mixture of experts, for which" in quire.log) == (
+        (0, False) if quire.device == "cpu" else (1, True)
+    )
 
 
 @on_cpu

@@ -1,4 +1,4 @@
-"""The families and RoPE scalings beyond Llama's, against Transformers. On a GPU, those it cannot run must be refused."""
+"""Families and RoPE scalings beyond Llama's, against Transformers. A GPU must refuse those that it cannot run."""
 
 import json
 
@@ -39,7 +39,9 @@ CONFIGS = {
     "phi3": PHI3 | {"rope_scaling": longrope(32), "sliding_window": 37},
     "phi4-mini": PHI3 | {"rope_scaling": longrope(24), "partial_rotary_factor": 0.75, "tie_word_embeddings": True},
     "gemma2": GEMMA
-    | named("Gemma2ForCausalLM", "gemma2", attn_logit_softcapping=3.0, final_logit_softcapping=9.0, attention_bias=True),
+    | named(
+        "Gemma2ForCausalLM", "gemma2", attn_logit_softcapping=3.0, final_logit_softcapping=9.0, attention_bias=True
+    ),
     "gemma3": GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "rope_local_base_freq": 90.0},
     "gpt2": GPT2 | {"layer_norm_epsilon": 0.01},
     "opt": OPT,
@@ -108,7 +110,9 @@ def test_16_bits_and_an_fp8_cache_lose_no_more_than_in_transformers(quire, name)
     for parameter in model.parameters():  # not the buffers, which hold RoPE's frequencies
         parameter.data = parameter.data.bfloat16()
     assert kl(quire.logits(folder, dtype="bfloat16")) <= 1.5 * kl(run(model, windows))
-    assert kl(quire.logits(folder, *FP8_CACHE, dtype="bfloat16", path="decode")) <= 1.5 * kl(run(model, windows, Fp8Cache))
+    assert kl(quire.logits(folder, *FP8_CACHE, dtype="bfloat16", path="decode")) <= 1.5 * kl(
+        run(model, windows, Fp8Cache)
+    )
     assert ("key offsets" in quire.log) == (name != "gemma2")
 
 
@@ -157,7 +161,9 @@ def test_gemma3_with_an_image_encoder_serves_text_and_refuses_images(quire):
     with Server(program("quire"), "serve", folder, "--served-model-name", "tiny", *flags) as server:
 
         def ask(part):
-            return server.client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": [part]}], max_tokens=1)
+            return server.client.chat.completions.create(
+                model="tiny", messages=[{"role": "user", "content": [part]}], max_tokens=1
+            )
 
         assert ask({"type": "text", "text": "Hello"}).usage.completion_tokens == 1
         with pytest.raises(openai.BadRequestError, match="image_url"):

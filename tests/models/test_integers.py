@@ -159,5 +159,7 @@ def test_tensors_that_contradict_the_format_are_refused_by_name(quire, fault):
 
 
 def test_packed_weights_must_be_declared(quire):
-    message = quire.refusal(quire.save(checkpoint("awq").stored.changed({"quantization_config": None})), dtype="float16")
+    message = quire.refusal(
+        quire.save(checkpoint("awq").stored.changed({"quantization_config": None})), dtype="float16"
+    )
     assert "q_proj.qweight, but config.json does not give that module integer weights" in message

@@ -13,7 +13,9 @@ class Features : public FolderTest {
  protected:
   void load(std::string_view type, std::string_view members, const std::vector<Feature>& lacking) const {
     write_config(fmt::format(R"("vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1,
-                                "num_attention_heads": 4{})", members), type);
+                                "num_attention_heads": 4{})",
+                             members),
+                 type);
     const auto backend = cpu::make_backend({.threads = 1});
     for (const Feature feature : lacking) std::erase(const_cast<DeviceInfo&>(backend->info()).features, feature);
     load_model(*backend, Checkpoint(folder_, {.weights = false}), {});

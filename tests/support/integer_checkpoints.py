@@ -52,7 +52,9 @@ def quantize_matrix(weight, scheme, generator):
     if scheme.order:
         groups = groups[torch.randperm(cols, generator=torch.Generator().manual_seed(scheme.order))]
     spread = torch.rand((1, 1) if scheme.group == 0 else shape, generator=generator).expand(shape)
-    scales = (weight.std() * (2 + 2 * spread) / middle).to(torch.float16 if "-" not in scheme.layout else torch.bfloat16)
+    scales = (weight.std() * (2 + 2 * spread) / middle).to(
+        torch.float16 if "-" not in scheme.layout else torch.bfloat16
+    )
     zeros = torch.full(shape, middle) if scheme.symmetric else torch.randint(2 * middle, shape, generator=generator)
     each = scales.float()[:, groups]
     codes = ((weight / each).round().long() + zeros[:, groups]).clamp(0, 2 * middle - 1)

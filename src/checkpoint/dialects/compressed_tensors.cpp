@@ -97,7 +97,8 @@ QuantScheme::Integers read_integers(const Json& arguments, const Json& format) {
     arguments.refuse(fmt::format("its scales are {}, not static tensor, channel or group", scaling));
   }
   const Json order = arguments["actorder"];
-  integers.reordered = order.is_string() ? order.string() == "group" || order.string() == "dynamic" : order.boolean(false);
+  integers.reordered =
+      order.is_string() ? order.string() == "group" || order.string() == "dynamic" : order.boolean(false);
 
   const std::string name = format.string("pack-quantized");
   if (name == "pack-quantized") return integers;

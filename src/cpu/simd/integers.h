@@ -33,9 +33,8 @@ struct IntegerDotLines : Bf16DotLines {
   static HWY_INLINE Vec load(const std::byte* line, int pair) {
     if constexpr (kBits == 4) {
       // The lookup goes by five bits, of which the last is the next code's.
-      static constexpr uint16_t kValues[16] = {0,      0x3f80, 0x4000, 0x4040, 0x4080, 0x40a0,
-                                                           0x40c0, 0x40e0, 0xc100, 0xc0e0, 0xc0c0, 0xc0a0,
-                                                           0xc080, 0xc040, 0xc000, 0xbf80};
+      static constexpr uint16_t kValues[16] = {0,      0x3f80, 0x4000, 0x4040, 0x4080, 0x40a0, 0x40c0, 0x40e0,
+                                               0xc100, 0xc0e0, 0xc0c0, 0xc0a0, 0xc080, 0xc040, 0xc000, 0xbf80};
       const hn::Repartition<uint16_t, Floats> tag;
       const auto half = hn::LoadU(hn::Half<decltype(tag)>(), kValues);
       const auto codes = hn::ShiftRightSame(load_bits(tag, line), 4 * pair);

@@ -10,7 +10,8 @@ namespace {
 void check_layer(const LayerDesc& layer) {
   if (layer.experts != 0) fail("the GPU has no kernel for a mixture of experts: --device cpu runs it");
   if (const int bits = integer_bits(layer.weights)) {
-    fail("the GPU has no kernel for {}-bit integer weights (GPTQ, AWQ, W4A16, W8A16, W8A8): --device cpu runs them", bits);
+    fail("the GPU has no kernel for {}-bit integer weights (GPTQ, AWQ, W4A16, W8A16, W8A8): --device cpu runs them",
+         bits);
   }
   if (layer.int8_input.kind != Int8Input::none) fail("a layer with INT8 inputs needs integer weights");
   const bool fp8 = layer.weights != WeightFormat::wide;
