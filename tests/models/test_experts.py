@@ -10,8 +10,9 @@ from accuracy_reference import Reference, load_pretrained, round_fp8
 from accuracy_runs import measure
 from safetensors.torch import load_file
 from support import fp8_checkpoints, integer_checkpoints
-from support.roundings import FP8_CACHE
+from support.roundings import FP8_CACHE, SHORT_WINDOW
 from support.tiny_models import COMMON, TinyModel, random_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
 on_cpu = pytest.mark.skipif(os.environ.get("QUIRE_TEST_DEVICE", "cpu") != "cpu", reason="a GPU refuses experts")
 
@@ -40,7 +41,10 @@ CONFIGS = {
 def published(quire, name):
     """The model under the names that Transformers gives it by default, which are those on the Hub."""
     folder = quire.save(random_model(CONFIGS[name]))
-    load_pretrained(folder).bfloat16().save_pretrained(folder / "saved")
+    # One that it has loaded would keep the names that it came with.
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
+    model.load_state_dict(load_file(folder / "model.safetensors"))
+    model.save_pretrained(folder / "saved")
     return TinyModel(CONFIGS[name], load_file(folder / "saved" / "model.safetensors"))
 
 
@@ -128,6 +132,7 @@ FORMATS = {
 def test_quantized_experts_match_the_reference(quire, case):
     write, logged = FORMATS[case]
     quantized = write(published(quire, "qwen2"))
+    quire.window = SHORT_WINDOW
     logits = quire.logits(quire.save(quantized.stored))
     assert any("experts.gate_proj+up_proj" in line and logged in line for line in quire.log.splitlines()), quire.log
     exact = reference(quire, quantized.dequantized)
@@ -141,6 +146,7 @@ def test_quantized_experts_match_the_reference(quire, case):
 @on_cpu
 def test_stacked_experts_are_quantized_at_load_and_the_router_is_not(quire):
     model = random_model(CONFIGS["granite"])
+    quire.window = SHORT_WINDOW
     names = [name for name in model.tensors if "_proj" in name]
     narrow = model.changed(tensors={name: round_fp8(model.tensors[name].float()) for name in names})
     rounded = with_roundings(quire, narrow, lambda _: round_fp8)

@@ -11,6 +11,7 @@ import torch
 from accuracy_reference import Emulation, Reference
 from accuracy_runs import measure
 from support.integer_checkpoints import Scheme, pack, quantize
+from support.roundings import SHORT_WINDOW
 from support.tiny_models import tiny_model
 
 on_cpu = pytest.mark.skipif(os.environ.get("QUIRE_TEST_DEVICE", "cpu") != "cpu", reason="a GPU refuses integers")
@@ -76,11 +77,14 @@ def test_words_are_those_that_the_formats_define():
 @pytest.mark.parametrize("case", CASES)
 def test_float32_matches_the_reference(quire, case):
     quantized = checkpoint(case)
+    if quantized.roundings:
+        quire.window = SHORT_WINDOW
     logits = quire.logits(quire.save(quantized.stored))
     assert CASES[case][-1] in quire.log
     exact, rounded = references(quire, quantized, "float32")
     if quantized.roundings:  # only a near-tie can round another way
         assert measure(rounded, logits).kl <= 0.1 * measure(exact, rounded).kl
+        assert np.median(np.abs(logits - rounded[:].numpy()).max(-1)) < 2e-4
     else:
         np.testing.assert_allclose(logits, exact[:].cpu(), atol=2e-4)
 

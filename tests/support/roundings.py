@@ -6,6 +6,8 @@ import torch
 from accuracy_reference import Emulation, Reference
 from accuracy_runs import measure
 
+# A near-tie that rounds the other way moves every later token of its window, where more ties then fall differently.
+SHORT_WINDOW = 11
 FP8_CACHE = ("--kv-cache-dtype", "fp8")
 E5M2_CACHE = ("--kv-cache-dtype", "fp8_e5m2")
 FP8_QUERIES = ("--query-dtype", "fp8")
