@@ -18,6 +18,12 @@
 namespace quire {
 namespace {
 
+// Rounding GPT-2's float32 weights to bfloat16 moves its perplexity by over 1%, and float16's range is enough for it.
+DType automatic_dtype(const ModelConfig& config) {
+  const bool half = config.family == Family::gpt2 ? config.dtype != DType::bf16 : config.dtype == DType::f16;
+  return half ? DType::f16 : DType::bf16;
+}
+
 class Stopwatch {
  public:
   // Seconds since the last lap.
@@ -40,7 +46,7 @@ Precision choose_precision(const Checkpoint& checkpoint, const ModelOptions& opt
     fail("--quantization {} does not agree with the checkpoint, which is {}: leave the flag out", options.quantization,
          stored.method());
   }
-  const DType dtype = options.dtype.value_or(checkpoint.config().dtype == DType::f16 ? DType::f16 : DType::bf16);
+  const DType dtype = options.dtype.value_or(automatic_dtype(checkpoint.config()));
   return {.dtype = dtype,
           .cache_dtype = options.kv_cache_dtype.value_or(stored.declares_fp8_kv_cache() ? DType::e4m3 : dtype),
           .block_tokens = options.block_size.value_or(0),

@@ -188,6 +188,17 @@ def test_what_cannot_run_is_refused_by_name(quire, name, config, tensors, messag
     assert message in quire.refusal(quire.save(random_model(CONFIGS[name]).changed(config, tensors)), dtype="bfloat16")
 
 
+def test_only_gpt2_narrows_float32_to_float16(quire):
+    for name, stored, chosen in [
+        ("gpt2", None, "float16"),
+        ("gpt2", "bfloat16", "bfloat16"),
+        ("opt", "float32", "bfloat16"),
+    ]:
+        save(quire, name)
+        quire.inspect(quire.save(random_model(CONFIGS[name]).changed({"torch_dtype": stored})))
+        assert f" in {chosen};" in quire.log
+
+
 def test_gemma_refuses_float16(quire):
     assert "--dtype bfloat16" in quire.refusal(save(quire, "gemma2"), dtype="float16")
 

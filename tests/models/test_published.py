@@ -27,7 +27,7 @@ def test_perplexity_is_within_half_a_percent_of_transformers(quire, model):
     quire.text, quire.window, quire.tokens = persuasion.text_file(), 1024, 4096
     reference = Reference(load_pretrained(folder), quire.windows(folder))
     for path in ("prefill", "decode"):
-        distance = measure(reference, quire.logits(folder, dtype="bfloat16", path=path))
+        distance = measure(reference, quire.logits(folder, dtype="auto", path=path))
         print(model, path, distance)
         assert distance.perplexity_ratio == pytest.approx(1, abs=0.005)
 
