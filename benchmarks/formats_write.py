@@ -220,6 +220,8 @@ FORMATS: dict[str, dict[str, Callable[[Job], nn.Module]]] = {
     "auto-round": {
         "gptq": partial(auto_round, export="auto_gptq", scheme="W4A16", group_size=64),
         "awq": partial(auto_round, export="auto_awq", scheme="W4A16", group_size=32, sym=False),
+        "gptq-128": partial(auto_round, export="auto_gptq", scheme="W4A16", group_size=128),
+        "awq-128": partial(auto_round, export="auto_awq", scheme="W4A16", group_size=128, sym=False),
     },
     "gptqmodel": {"gptq-order-zeros": partial(gptq_model, bits=4, group_size=64, desc_act=True, sym=False)},
     "nvidia-modelopt": {

@@ -82,7 +82,8 @@ Tensor Loader::random_tensor(const Shape& shape, DType dtype) {
 
 Tensor Loader::take(const std::string& name, const Shape& shape, bool fp8) {
   if (!checkpoint_.has_weights()) return random_tensor(shape, fp8 ? DType::e4m3 : DType::bf16);
-  const bool turned = !fp8 && shape.size() == 2 && transposed_prefix_ && name.starts_with(*transposed_prefix_);
+  const bool turned = !fp8 && shape.size() == 2 && transposed_prefix_ && name.starts_with(*transposed_prefix_) &&
+                      name.ends_with(".weight");
   const Tensor tensor =
       fp8 ? checkpoint_.get_codes(name, shape) : checkpoint_.get(name, turned ? Shape{shape[1], shape[0]} : shape);
   if (tensor.dtype == DType::i32 || (tensor.dtype == DType::e4m3) != fp8) {

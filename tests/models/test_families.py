@@ -8,6 +8,7 @@ import pytest
 import torch
 from accuracy_reference import DEVICE, Reference, load_pretrained, round_fp8
 from support.build import program
+from support.integer_checkpoints import Scheme, declaration, quantize_matrix
 from support.roundings import FP8_CACHE
 from support.server import Server
 from support.tiny_models import COMMON, LLAMA, TinyModel, random_model
@@ -197,6 +198,21 @@ def test_only_gpt2_narrows_float32_to_float16(quire):
         save(quire, name)
         quire.inspect(quire.save(random_model(CONFIGS[name]).changed({"torch_dtype": stored})))
         assert f" in {chosen};" in quire.log
+
+
+def test_gptq_packs_gpt2_as_it_packs_any_model(quire):
+    save(quire, "gpt2")
+    model = random_model(CONFIGS["gpt2"])
+    scheme = Scheme("gptq", group=64)
+    stored, plain = {}, {}
+    for name, weight in model.tensors.items():
+        if ".c_" in name and name.endswith(".weight"):  # which alone is stored as [inputs, outputs]
+            tensors, values = quantize_matrix(weight.float().T, scheme, torch.Generator().manual_seed(0))
+            stored |= {name: None} | {name.removesuffix("weight") + end: tensor for end, tensor in tensors.items()}
+            plain[name] = values.T.contiguous()
+    folder = quire.save(model.changed({"quantization_config": declaration({"": scheme}, ["lm_head"])}, stored))
+    expected = run(load_pretrained(quire.save(model.changed(tensors=plain))), quire.windows(folder))
+    np.testing.assert_allclose(quire.logits(folder), expected, atol=2e-4)
 
 
 def test_gemma_refuses_float16(quire):
