@@ -66,16 +66,17 @@ void pack_integer_panel(std::span<const IntegerColumn, kPanel> columns, int64_t 
   }
 }
 
-IntegerPanel integer_panel(const PackedWeight& packed, int64_t index, const float* input_sums) {
+IntegerPanel integer_panel(const PackedWeight& packed, int64_t index, const InputRun* input_runs) {
   const LayerDesc& layer = packed.choice.layer;
   const IntegerPanelBytes bytes(layer);
   return {.bits = integer_bits(layer.weights),
-          .group_size = layer.groups.size,
-          .groups = group_count(layer),
+          .run_size = run_size(layer),
+          .runs = run_count(layer),
+          .grouped = group_count(layer) > 1,
           .scales = packed.scales.as<std::byte>() + index * bytes.scales,
           .scale_type = layer.groups.scale_type,
           .zeros = packed.zeros.as<int8_t>() + index * bytes.zeros,
-          .input_sums = input_sums};
+          .input_runs = input_runs};
 }
 
 }  // namespace quire::cpu

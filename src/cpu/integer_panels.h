@@ -15,6 +15,9 @@ void check_integer_layer(const LayerDesc& layer);
 
 inline int64_t group_count(const LayerDesc& layer) { return ceil_div(layer.inputs, layer.groups.size); }
 
+inline int64_t run_size(const LayerDesc& layer) { return group_count(layer) > 1 ? layer.groups.size : kScaleGroup; }
+inline int64_t run_count(const LayerDesc& layer) { return ceil_div(layer.inputs, run_size(layer)); }
+
 // What one panel takes in each of a PackedWeight's buffers.
 struct IntegerPanelBytes {
   explicit IntegerPanelBytes(const LayerDesc& layer);
@@ -32,6 +35,6 @@ struct IntegerColumn {
 
 void pack_integer_panel(std::span<const IntegerColumn, kPanel> columns, int64_t index, const PackedWeight& packed);
 
-IntegerPanel integer_panel(const PackedWeight& packed, int64_t index, const float* input_sums);
+IntegerPanel integer_panel(const PackedWeight& packed, int64_t index, const InputRun* input_runs);
 
 }  // namespace quire::cpu

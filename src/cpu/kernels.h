@@ -33,16 +33,24 @@ struct RowScales {
   int64_t group_stride = 0;
 };
 
+// Integer weights meet a row of input in runs: a group, or kScaleGroup inputs of a whole channel. A run stands for its
+// stored numbers times its scale.
+struct InputRun {
+  float scale;
+  float sum;  // of the stored numbers
+};
+
 // A panel of integers is [inputs / P, kPanel] words of P codes, with its inputs in the order of their groups. Codes and
 // zero points are signed: the stored ones less the middle code.
 struct IntegerPanel {
   int bits = 0;
-  int64_t group_size = 0;
-  int64_t groups = 0;
+  int64_t run_size = 0;
+  int64_t runs = 0;
+  bool grouped = false;          // each run is a group; otherwise there is one
   const void* scales = nullptr;  // [groups, kPanel]
   DType scale_type = DType::f32;
-  const int8_t* zeros = nullptr;      // [groups, kPanel], or null
-  const float* input_sums = nullptr;  // [rows, groups]
+  const int8_t* zeros = nullptr;         // [groups, kPanel], or null
+  const InputRun* input_runs = nullptr;  // [rows, runs]
 };
 
 // The lowest bit of a word's code for `input`. Even inputs fill the low half, so that one shift brings a pair in place.
@@ -52,10 +60,12 @@ struct IntegerPanel {
 struct IntegerRow {
   Tensor in;
   const int32_t* order = nullptr;  // or null
-  Int8Input rounding;              // `out` gets q - zero, which bfloat16 holds exactly
-  int64_t group_size = 0;
+  Int8Input rounding;
+  int64_t run_size = 0;
+  // float32, or 32-bit words of two int16. These hold INT8 exactly, and bfloat16 down to 2^-7 of the run's largest
+  // value; a smaller one is off by at most 2^-15 of that.
   Tensor out;
-  float* sums = nullptr;  // of each group of `out`
+  InputRun* runs = nullptr;
 };
 
 // out = (in * row_scales) (panel * scales) + bias, for up to kBlockRows rows.
@@ -70,7 +80,7 @@ struct PanelProduct {
   bool gated = false;             // `out` gets silu(gate) * up
   int64_t first_output = 0;
   Tensor out;  // whole rows
-  // In place of `weight_type` and `scales`. The row scales are then one a row, or null.
+  // In place of `weight_type` and all scales. `in` is then as IntegerRow leaves it.
   IntegerPanel integers;
 };
 
@@ -118,7 +128,7 @@ struct Kernels {
   void (*rope_store)(const RopeStoreArgs& args, int64_t token);
   void (*multiply_panel)(const PanelProduct& product, Scratch& scratch);
   void (*multiply_integers)(const PanelProduct& product, Scratch& scratch);
-  float (*prepare_row)(const IntegerRow& row);  // returns the row's scale
+  void (*prepare_row)(const IntegerRow& row);
 
   float (*largest)(const float* values, int64_t count);  // NaN if any is
   // The sum of exp((value - peak) / temperature), where no value is above `peak`.

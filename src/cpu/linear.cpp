@@ -22,11 +22,12 @@ DType input_type(const LayerDesc& layer) { return layer.input.kind == ActFormat:
 
 bool fits_bf16(DType type) { return type == DType::bf16 || type == DType::e4m3; }
 
-// What the kernel takes as input.
+// What the kernel takes as input. An int32 is two inputs.
 DType operand_type(const Kernels& kernels, const LayerDesc& layer) {
-  const bool weights_fit = is_integer(layer) || fits_bf16(weight_type(layer));
-  const bool input_fits = layer.int8_input.kind != Int8Input::none || fits_bf16(input_type(layer));
-  return kernels.bf16_dot && weights_fit && input_fits ? DType::bf16 : DType::f32;
+  if (is_integer(layer)) {
+    return layer.dtype == DType::bf16 || layer.int8_input.kind != Int8Input::none ? DType::i32 : DType::f32;
+  }
+  return kernels.bf16_dot && fits_bf16(weight_type(layer)) && fits_bf16(input_type(layer)) ? DType::bf16 : DType::f32;
 }
 
 int64_t matrix_count(const LayerDesc& layer) { return std::max(layer.experts, 1); }
@@ -230,10 +231,7 @@ PackedWeight Linear::pack(const Choice& choice, WeightShard shard, FunctionRef<B
 
   const DType operand = operand_type(workers_.kernels, layer);
   if (operand != input_type(layer) || is_integer(layer)) grow(converted_, kPassRows * layer.inputs * size_of(operand));
-  if (is_integer(layer)) {
-    grow(input_sums_, kPassRows * group_count(layer) * size_of(DType::f32));
-    grow(row_scales_, kPassRows * size_of(DType::f32));
-  }
+  if (is_integer(layer)) grow(input_runs_, kPassRows * run_count(layer) * int64_t{sizeof(InputRun)});
   return packed;
 }
 
@@ -242,19 +240,19 @@ Tensor Linear::prepare(const PackedWeight& weight, const Tensor& in, const int32
   const LayerDesc& layer = weight.choice.layer;
   const DType operand = operand_type(kernels, layer);
   if (in.dtype == operand && !is_integer(layer)) return in;
-  const Tensor copy = converted_.view(operand, in.rows, in.cols);
+  const Tensor copy = converted_.view(operand, in.rows, operand == DType::i32 ? in.cols / 2 : in.cols);
   workers_.for_rows(in.rows, in.cols, [&](int64_t row) {
     if (!is_integer(layer)) {
       return kernels.convert(in.slice(row, 1).data, in.dtype, copy.slice(row, 1).data, operand, in.cols);
     }
     const int32_t* order = weight.order.as<int32_t>();
     if (order && experts) order += experts[row] * layer.inputs;
-    row_scales_.as<float>()[row] = kernels.prepare_row({.in = in.slice(row, 1),
-                                                        .order = order,
-                                                        .rounding = layer.int8_input,
-                                                        .group_size = layer.groups.size,
-                                                        .out = copy.slice(row, 1),
-                                                        .sums = input_sums_.as<float>() + row * group_count(layer)});
+    kernels.prepare_row({.in = in.slice(row, 1),
+                         .order = order,
+                         .rounding = layer.int8_input,
+                         .run_size = run_size(layer),
+                         .out = copy.slice(row, 1),
+                         .runs = input_runs_.as<InputRun>() + row * run_count(layer)});
   });
   return copy;
 }
@@ -288,8 +286,7 @@ void Linear::run(const LinearArgs& args, const int32_t* experts) {
                               .first_output = index % panels * kPanel / halves,
                               .out = args.out.slice(pass + row, rows)};
       if (is_integer(layer)) {
-        if (layer.int8_input.kind != Int8Input::none) product.row_scales = {row_scales_.as<float>() + row, 1};
-        product.integers = integer_panel(weight, panel, input_sums_.as<float>() + row * group_count(layer));
+        product.integers = integer_panel(weight, panel, input_runs_.as<InputRun>() + row * run_count(layer));
         return kernels.multiply_integers(product, workers_.scratch(worker));
       }
       product.row_scales = input_scales(args.in, pass + row);

@@ -20,7 +20,7 @@ class Linear {
   // their rows are together.
   void run(const LinearArgs& args, const int32_t* experts = nullptr);
 
-  int64_t scratch_bytes() const { return converted_.bytes() + input_sums_.bytes() + row_scales_.bytes(); }
+  int64_t scratch_bytes() const { return converted_.bytes() + input_runs_.bytes(); }
 
  private:
   // Input goes through in passes of this many rows, which bounds the room for its converted copy.
@@ -30,10 +30,9 @@ class Linear {
   Tensor prepare(const PackedWeight& weight, const Tensor& in, const int32_t* experts);
 
   Workers& workers_;
-  // Grown by `pack`, for the widest layer. The last two are for integer weights.
+  // Grown by `pack`, for the widest layer.
   Buffer converted_;
-  Buffer input_sums_;
-  Buffer row_scales_;
+  Buffer input_runs_;  // for integer weights
 };
 
 }  // namespace quire::cpu

@@ -2,111 +2,97 @@
 
 #include "cpu/simd/product.h"
 
-// Products with integer weights. Codes become floating point in registers, which is exact, and each group's sums are
-// then corrected for its zero point and scaled.
+// Products with integer weights. Codes are widened in registers, and each run's sums are then corrected for the zero
+// point and scaled.
 namespace quire::cpu::QUIRE_ISA {
 
 inline constexpr hn::Rebind<int32_t, Floats> kI32;
+inline constexpr hn::Repartition<int16_t, Floats> kI16Pairs;
 
+// For float32 and float16 inputs, whose bits an int16 would not hold.
 template <int kBits>
-struct IntegerLines : F32Lines {
+struct FloatCodeLines : F32Lines {
   using Widened = F32Lines;
   static constexpr int64_t kDepth = 32 / kBits;
   static HWY_INLINE Vec load(const std::byte* line, int input) {
-    const auto codes = load_bits(kI32, line);
-    const int place = code_place(kBits, input);
-#ifdef __AVX512F__
-    if constexpr (kBits == 4) {
-      alignas(64) static constexpr float kValues[16] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
-      return hn::TableLookupLanes(hn::Load(kF32, kValues), hn::Indices512<float>{hn::ShiftRightSame(codes, place).raw});
-    }
-#endif
-    return hn::ConvertTo(kF32, hn::ShiftRight<32 - kBits>(hn::ShiftLeftSame(codes, 32 - kBits - place)));
+    const auto codes = hn::ShiftLeftSame(load_bits(kI32, line), 32 - kBits - code_place(kBits, input));
+    return hn::ConvertTo(kF32, hn::ShiftRight<32 - kBits>(codes));
+  }
+  static HWY_INLINE Vec to_floats(Vec sums) { return sums; }
+};
+
+// Here a word, and a lane, is a pair of int16, and the sums are int32. A run's cannot overflow.
+struct PairLines : F32Lines {
+  static HWY_INLINE Vec mul_add(Vec left, Vec right, Vec sum) {
+    const auto products = hn::WidenMulPairwiseAdd(kI32, hn::BitCast(kI16Pairs, left), hn::BitCast(kI16Pairs, right));
+    return hn::BitCast(kF32, hn::Add(hn::BitCast(kI32, sum), products));
   }
 };
 
-#ifdef __AVX512BF16__
 template <int kBits>
-struct IntegerDotLines : Bf16DotLines {
-  using Widened = Bf16DotLines;
+struct PairCodeLines : PairLines {
+  using Widened = PairLines;
   static constexpr int64_t kDepth = 16 / kBits;
   static HWY_INLINE Vec load(const std::byte* line, int pair) {
-    if constexpr (kBits == 4) {
-      // The lookup goes by five bits, of which the last is the next code's.
-      static constexpr uint16_t kValues[16] = {0,      0x3f80, 0x4000, 0x4040, 0x4080, 0x40a0, 0x40c0, 0x40e0,
-                                               0xc100, 0xc0e0, 0xc0c0, 0xc0a0, 0xc080, 0xc040, 0xc000, 0xbf80};
-      const hn::Repartition<uint16_t, Floats> tag;
-      const auto half = hn::LoadU(hn::Half<decltype(tag)>(), kValues);
-      const auto codes = hn::ShiftRightSame(load_bits(tag, line), 4 * pair);
-      return hn::BitCast(kF32, decltype(codes){_mm512_permutexvar_epi16(codes.raw, hn::Combine(tag, half, half).raw)});
-    } else {
-      const auto bits = [&](int input) { return hn::BitCast(kU32, IntegerLines<kBits>::load(line, input)); };
-      return hn::BitCast(kF32, hn::Or(hn::ShiftRight<16>(bits(2 * pair)), bits(2 * pair + 1)));
-    }
+    const auto codes = hn::ShiftLeftSame(load_bits(kI16Pairs, line), 16 - kBits - pair * kBits);
+    return hn::BitCast(kF32, hn::ShiftRight<16 - kBits>(codes));
   }
+  static HWY_INLINE Vec to_floats(Vec sums) { return hn::ConvertTo(kF32, hn::BitCast(kI32, sums)); }
 };
-#endif
 
-// Corrects and scales a row's sums of one group, and adds them to those of the groups before it.
-HWY_INLINE void add_integer_group(const PanelProduct& product, int64_t row, int64_t group, const float* group_sums,
-                                  float* sums) {
-  const IntegerPanel& panel = product.integers;
+// Corrects and scales the sums of one run in some rows, and adds them to those of the runs before it.
+template <class Lines>
+HWY_INLINE void add_run(const IntegerPanel& panel, int64_t run, int64_t first, int64_t end, Scratch& scratch) {
+  const int64_t group = panel.grouped ? run : 0;
   const Array scales = Array(panel.scales, panel.scale_type).from(group * kPanel);
-  const int8_t* zeros = panel.zeros;
-  const float* row_scales = product.row_scales.values;
-  const Vec input_sum = splat(zeros ? panel.input_sums[row * panel.groups + group] : 0);
+  const int8_t* zeros = panel.zeros ? panel.zeros + group * kPanel : nullptr;
+  const InputRun* runs = panel.input_runs + run;
+  const int64_t stride = panel.runs;
   for (int col = 0; col < kPanel; col += kLanes) {
-    Vec value = hn::Load(kF32, group_sums + col);
-    if (zeros) {
-      const auto zero = hn::PromoteTo(kI32, hn::LoadU(hn::Rebind<int8_t, Floats>(), zeros + group * kPanel + col));
-      value = hn::NegMulAdd(hn::ConvertTo(kF32, zero), input_sum, value);
+    const Vec scale = scales.load(col);
+    const Vec zero =
+        zeros ? hn::ConvertTo(kF32, hn::PromoteTo(kI32, hn::LoadU(hn::Rebind<int8_t, Floats>(), zeros + col)))
+              : hn::Zero(kF32);
+    for (int64_t row = first; row < end; ++row) {
+      const InputRun input = runs[row * stride];
+      float* sum = scratch.product.sums + row * kPanel + col;
+      Vec value = Lines::to_floats(hn::Load(kF32, scratch.product.group_sums + row * kPanel + col));
+      if (zeros) value = hn::NegMulAdd(zero, splat(input.sum), value);
+      value = hn::Mul(value, splat(input.scale));
+      hn::Store(hn::MulAdd(value, scale, run == 0 ? hn::Zero(kF32) : hn::Load(kF32, sum)), kF32, sum);
     }
-    if (row_scales) value = hn::Mul(value, splat(row_scales[row]));
-    hn::Store(hn::MulAdd(value, scales.load(col), group == 0 ? hn::Zero(kF32) : hn::Load(kF32, sums + col)), kF32,
-              sums + col);
   }
 }
 
-// Takes the panel a group at a time, and a whole channel in blocks of kScaleGroup inputs.
 template <class Lines>
-void multiply_groups(const PanelProduct& product, Scratch& scratch) {
+void multiply_runs(const PanelProduct& product, Scratch& scratch) {
   constexpr int64_t kLineBytes = kPanel * Lines::kBytes;
-  const int64_t rows = product.in.rows;
-  const int64_t inputs_per_word = product.in.dtype == DType::f32 ? 1 : 2;
-  const int64_t words = product.in.cols / inputs_per_word;
-  const bool grouped = product.integers.groups > 1;
-  const int64_t step = (grouped ? product.integers.group_size : kScaleGroup) / inputs_per_word;
-
-  float* sums = scratch.product.sums;
-  float* group_sums = scratch.product.group_sums;
-  for (int64_t block = 0, word = 0; word < words; ++block, word += step) {
+  const IntegerPanel& panel = product.integers;
+  const int64_t words = product.in.cols;
+  const int64_t step = panel.run_size / (product.in.dtype == DType::f32 ? 1 : 2);
+  for (int64_t run = 0, word = 0; word < words; ++run, word += step) {
     const std::byte* weights = product.panel + word / Lines::kDepth * kLineBytes;
     const Operands operands = {.left = static_cast<const float*>(product.in.data) + word,
                                .left_stride = words,
                                .right = weights,
                                .lines = lesser(step, words - word) / Lines::kDepth,
-                               .sums = group_sums,
+                               .sums = scratch.product.group_sums,
                                .cols = kPanel,
-                               .add = !grouped && block > 0};
-    const bool last = word + step >= words;
+                               .add = false};
     const std::byte* next = weights + greater(4096, operands.lines * kLineBytes);
-    multiply<Lines>(operands, 0, rows, next, scratch.product.weights, [&](int64_t first, int64_t end) {
-      for (int64_t row = first; row < end && (grouped || last); ++row) {
-        add_integer_group(product, row, grouped ? block : 0, group_sums + row * kPanel, sums + row * kPanel);
-      }
-      if (last) store_rows(product, first, end, sums);
+    multiply<Lines>(operands, 0, product.in.rows, next, scratch.product.weights, [&](int64_t first, int64_t end) {
+      add_run<Lines>(panel, run, first, end, scratch);
+      if (word + step >= words) store_rows(product, first, end, scratch.product.sums);
     });
   }
 }
 
 inline void multiply_integers(const PanelProduct& product, Scratch& scratch) {
   const bool nibbles = product.integers.bits == 4;
-#ifdef __AVX512BF16__
-  if (product.in.dtype == DType::bf16) {
-    return (nibbles ? multiply_groups<IntegerDotLines<4>> : multiply_groups<IntegerDotLines<8>>)(product, scratch);
+  if (product.in.dtype == DType::f32) {
+    return (nibbles ? multiply_runs<FloatCodeLines<4>> : multiply_runs<FloatCodeLines<8>>)(product, scratch);
   }
-#endif
-  (nibbles ? multiply_groups<IntegerLines<4>> : multiply_groups<IntegerLines<8>>)(product, scratch);
+  (nibbles ? multiply_runs<PairCodeLines<4>> : multiply_runs<PairCodeLines<8>>)(product, scratch);
 }
 
 // The same comparisons on every instruction set, whose own Min and Max differ about a NaN. These keep one in `value`.
@@ -131,10 +117,38 @@ inline Int8Input fit_int8(Array in, int64_t count, Int8Input rounding) {
   return rounding;
 }
 
-inline float prepare_row(const IntegerRow& row) {
+// `values` are padded with zeros to whole vectors.
+inline InputRun store_floats(const float* values, int64_t count, std::byte* to) {
+  Vec sum = hn::Zero(kF32);
+  for (int64_t i = 0; i < count; i += kLanes) sum = hn::Add(sum, hn::LoadU(kF32, values + i));
+  std::memcpy(to, values, count * sizeof(float));
+  return {.scale = 1, .sum = hn::ReduceSum(kF32, sum)};
+}
+
+// Likewise. The scale is the power of two that gives the largest value 15 bits, or NaN if that is not finite.
+inline InputRun store_int16(const float* values, int64_t count, std::byte* to) {
+  auto largest = hn::Zero(kI32);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    largest = hn::Max(largest, hn::BitCast(kI32, hn::Abs(hn::LoadU(kF32, values + i))));
+  }
+  const int exponent = hn::ReduceMax(kI32, largest) >> 23;
+  const auto power = hn::Set(kI32, static_cast<int>(greater(exponent - 14, 1)) << 23);
+  const Vec inverse = hn::BitCast(kF32, hn::Sub(hn::Set(kI32, 254 << 23), power));
+  int16_t whole[kScaleGroup];
+  auto sum = hn::Zero(kI32);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const auto narrow = hn::DemoteTo(kI16, hn::NearestInt(hn::Mul(hn::LoadU(kF32, values + i), inverse)));
+    hn::StoreU(narrow, kI16, whole + i);
+    sum = hn::Add(sum, hn::PromoteTo(kI32, narrow));
+  }
+  std::memcpy(to, whole, count * sizeof(int16_t));
+  return {.scale = exponent == 255 ? __builtin_nanf("") : hn::GetLane(hn::BitCast(kF32, power)),
+          .sum = static_cast<float>(hn::ReduceSum(kI32, sum))};
+}
+
+inline void prepare_row(const IntegerRow& row) {
   const int64_t count = row.in.cols;
   const Array in(row.in, 0);
-  const Array out(row.out, 0);
   const bool rounds = row.rounding.kind != Int8Input::none;
   const Int8Input rounding = rounds ? fit_int8(in, count, row.rounding) : Int8Input{Int8Input::none, 1, 0};
   const auto zero = static_cast<float>(rounding.zero);
@@ -146,20 +160,23 @@ inline float prepare_row(const IntegerRow& row) {
     return Array(picked, row.in.dtype).load(0);
   };
 
-  for (int64_t group = 0, first = 0; first < count; ++group, first += row.group_size) {
-    Vec sum = hn::Zero(kF32);
-    for (int64_t i = first; i < lesser(count, first + row.group_size); i += kLanes) {
+  auto* const out = static_cast<std::byte*>(row.out.data);
+  InputRun* run = row.runs;
+  for (int64_t first = 0; first < count; first += row.run_size, ++run) {
+    const int64_t size = lesser(row.run_size, count - first);
+    float values[kScaleGroup];
+    for (int64_t i = first; i < first + size; i += kLanes) {
       Vec value = !row.order ? in.load(i, count) : in.element_bytes() == 2 ? gather(uint16_t{}, i) : gather(0.0F, i);
       if (rounds) {
         value = hn::Round(hn::Div(value, splat(rounding.scale)));
         value = at_most(at_least(value, splat(-128 - zero)), splat(127 - zero));
       }
-      out.store(i, count, value);
-      sum = hn::Add(sum, value);
+      hn::StoreU(value, kF32, values + (i - first));
     }
-    row.sums[group] = hn::ReduceSum(kF32, sum);
+    *run = row.out.dtype == DType::f32 ? store_floats(values, size, out + first * sizeof(float))
+                                       : store_int16(values, size, out + first * sizeof(int16_t));
+    run->scale *= rounding.scale;
   }
-  return rounding.scale;
 }
 
 }  // namespace quire::cpu::QUIRE_ISA
