@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "layers/integer_module.h"
 
 namespace quire {
 namespace {
@@ -23,12 +24,15 @@ Linear load_product(Loader& loader, const std::string& name, const ExpertNames& 
   const ModelConfig& config = loader.checkpoint().config();
   const int width = config.experts.width;
   const int64_t inputs = up ? config.hidden_size : width;
-  const std::string stack = fmt::format("{}.{}", name, up ? names.up_stack : names.down_stack);
-  if (!names.each || loader.checkpoint().contains(stack)) {
+  const ExpertNames usual;
+  for (const ExpertNames* spelling : {&names, &usual}) {
+    const std::string stack = fmt::format("{}.{}", name, up ? spelling->up_stack : spelling->down_stack);
+    if (!loader.checkpoint().contains(stack)) continue;
     return Linear::stack(loader, stack, {config.experts.count, up ? 2 * width : config.hidden_size, inputs}, up);
   }
   using Parts = std::vector<Linear::Part>;
-  const MlpNames& each = *names.each;
+  const bool is_usual = !matrix_name(loader.checkpoint(), name + ".experts.0." + usual.each.down).empty();
+  const MlpNames& each = is_usual ? usual.each : names.each;
   return {loader,
           {.parent = name + ".experts",
            .parts = up ? Parts{{each.gate, width}, {each.up, width}} : Parts{{each.down, config.hidden_size}},

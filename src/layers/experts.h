@@ -7,12 +7,11 @@
 
 namespace quire {
 
-// Under the block's module.
+// Under the block's module. Where a checkpoint has the defaults, which are the names of Transformers 5, those count.
 struct ExpertNames {
   std::string router = "gate";
-  // Under `experts.0` and so on. Without these, only the stacks can hold the experts.
-  std::optional<MlpNames> each = MlpNames();
-  // Unquantized tensors of [experts, outputs, inputs], which count if they are there.
+  MlpNames each;  // under `experts.0` and so on
+  // Or unquantized tensors of [experts, outputs, inputs].
   std::string up_stack = "experts.gate_up_proj";
   std::string down_stack = "experts.down_proj";
 };

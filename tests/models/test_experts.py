@@ -64,6 +64,23 @@ def test_float32_matches_transformers_under_either_names(quire, name):
 
 
 @on_cpu
+@pytest.mark.parametrize("name", ["mixtral", "granite"])
+def test_quantizers_give_any_family_a_module_for_each_expert(quire, name):
+    stacked, model = random_model(CONFIGS[name]), published(quire, name)
+    tensors = {key: value for key, value in model.tensors.items() if "_linear" not in key and ".experts." not in key}
+    for key, stack in stacked.tensors.items():
+        parent, _, end = key.replace(".mlp.", ".block_sparse_moe.").rpartition(".")
+        parts = {"gate_up_proj": ["gate", "up"], "down_proj": ["down"]}.get(end)
+        for expert, matrix in enumerate(stack if parts else []):
+            tensors |= zip(
+                (f"{parent}.{expert}.{part}_proj.weight" for part in parts), matrix.chunk(len(parts)), strict=True
+            )
+    np.testing.assert_array_equal(
+        quire.logits(quire.save(TinyModel(model.config, tensors))), quire.logits(quire.save(model))
+    )
+
+
+@on_cpu
 @pytest.mark.parametrize("name", ["qwen2", "granite"])
 def test_16_bits_lose_no_more_than_in_transformers(quire, name):
     folder = quire.save(random_model(CONFIGS[name]))
