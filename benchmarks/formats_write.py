@@ -245,7 +245,9 @@ def main() -> int:
     parser.add_argument("library", choices=FORMATS)
     parser.add_argument("folder", type=Path, help="gets the original, the text and a folder for each format")
     parser.add_argument("--only", nargs="+", help="formats (all of the library's)")
-    parser.add_argument("--model", default=MODELS[0], help="a Llama in one file, if the folder has none (%(default)s)")
+    parser.add_argument(
+        "--model", default=MODELS[0], help="if the folder has none; for FP8, a Llama in one file (%(default)s)"
+    )
     parser.add_argument("--max-tokens", type=int, default=2 * WINDOW, help="(%(default)s)")
     args = parser.parse_args()
     formats = FORMATS[args.library]

@@ -65,7 +65,7 @@ struct AddNormArgs {
   const float* delta_weight = nullptr;
 };
 
-// out = in W^T + bias.
+// out = in W^T + bias. With integer weights, a bfloat16 input may be off by 2^-15 of the largest in its group.
 struct LinearArgs {
   Activation in;
   const PackedWeight* weight = nullptr;
