@@ -33,7 +33,10 @@ std::vector<InstructionSet> usable_sets() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("x86-64-v4")) {
-    if (__builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512_bf16", "AVX-512 BF16", &avx512_bf16::kKernels});
+    if (__builtin_cpu_supports("avx512vnni")) {
+      if (__builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512_bf16", "AVX-512 BF16", &avx512_bf16::kKernels});
+      sets.push_back({"avx512_vnni", "AVX-512 VNNI", &avx512_vnni::kKernels});
+    }
     sets.push_back({"avx512", "AVX-512", &avx512::kKernels});
   }
   if (__builtin_cpu_supports("x86-64-v3")) sets.push_back({"avx2", "AVX2", &avx2::kKernels});

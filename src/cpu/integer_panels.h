@@ -18,6 +18,12 @@ inline int64_t group_count(const LayerDesc& layer) { return ceil_div(layer.input
 inline int64_t run_size(const LayerDesc& layer) { return group_count(layer) > 1 ? layer.groups.size : kScaleGroup; }
 inline int64_t run_count(const LayerDesc& layer) { return ceil_div(layer.inputs, run_size(layer)); }
 
+// The fastest form that keeps the precision of the layer's inputs.
+InputForm input_form(const LayerDesc& layer);
+
+// 32-bit words in a row of input of that form.
+int64_t input_words(const LayerDesc& layer);
+
 // What one panel takes in each of a PackedWeight's buffers.
 struct IntegerPanelBytes {
   explicit IntegerPanelBytes(const LayerDesc& layer);

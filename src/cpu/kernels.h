@@ -40,9 +40,19 @@ struct InputRun {
   float sum;  // of the stored numbers
 };
 
-// A panel of integers is [inputs / P, kPanel] words of P codes, with its inputs in the order of their groups. Codes and
-// zero points are signed: the stored ones less the middle code.
+// How a row's numbers are stored. The integer forms round each to a multiple of its run's scale.
+enum class InputForm : uint8_t {
+  floats,
+  pairs,   // of int16. They hold INT8 exactly, and bfloat16 down to 2^-7 of the run's largest value
+  digits,  // [kDigits, inputs] signed bytes, lowest first. They hold float16 down to 2^-6 of it. For 4-bit codes
+};
+inline constexpr int kDigits = 3;
+inline constexpr int kDigitBits = 6;
+
+// A panel of integers is [inputs / P, kPanel] words of P codes, with its inputs in the order of their groups. Zero
+// points are signed: the stored ones less the middle code. So are codes, unless they meet digits.
 struct IntegerPanel {
+  InputForm form = InputForm::floats;
   int bits = 0;
   int64_t run_size = 0;
   int64_t runs = 0;
@@ -56,15 +66,17 @@ struct IntegerPanel {
 // The lowest bit of a word's code for `input`. Even inputs fill the low half, so that one shift brings a pair in place.
 [[gnu::always_inline]] constexpr int code_place(int bits, int input) { return input % 2 * 16 + input / 2 * bits; }
 
+// The same for codes that meet digits: the first four inputs are in the low halves of the word's bytes.
+constexpr int code_place_for_digits(int input) { return input % 4 * 8 + input / 4 * 4; }
+
 // A row of input, as a panel of integers takes it.
 struct IntegerRow {
   Tensor in;
   const int32_t* order = nullptr;  // or null
   Int8Input rounding;
   int64_t run_size = 0;
-  // float32, or 32-bit words of two int16. These hold INT8 exactly, and bfloat16 down to 2^-7 of the run's largest
-  // value; a smaller one is off by at most 2^-15 of that.
-  Tensor out;
+  InputForm form = InputForm::floats;
+  void* out = nullptr;
   InputRun* runs = nullptr;
 };
 
@@ -80,7 +92,7 @@ struct PanelProduct {
   bool gated = false;             // `out` gets silu(gate) * up
   int64_t first_output = 0;
   Tensor out;  // whole rows
-  // In place of `weight_type` and all scales. `in` is then as IntegerRow leaves it.
+  // In place of `weight_type` and all scales. `in` is then 32-bit words, as IntegerRow leaves them.
   IntegerPanel integers;
 };
 
@@ -142,6 +154,9 @@ namespace avx2 {
 extern const Kernels kKernels;
 }
 namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace avx512_vnni {
 extern const Kernels kKernels;
 }
 namespace avx512_bf16 {

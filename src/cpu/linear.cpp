@@ -22,11 +22,9 @@ DType input_type(const LayerDesc& layer) { return layer.input.kind == ActFormat:
 
 bool fits_bf16(DType type) { return type == DType::bf16 || type == DType::e4m3; }
 
-// What the kernel takes as input. An int32 is two inputs.
+// What the kernel takes as input. An int32 stands for a word of any InputForm.
 DType operand_type(const Kernels& kernels, const LayerDesc& layer) {
-  if (is_integer(layer)) {
-    return layer.dtype == DType::bf16 || layer.int8_input.kind != Int8Input::none ? DType::i32 : DType::f32;
-  }
+  if (is_integer(layer)) return DType::i32;
   return kernels.bf16_dot && fits_bf16(weight_type(layer)) && fits_bf16(input_type(layer)) ? DType::bf16 : DType::f32;
 }
 
@@ -230,7 +228,7 @@ PackedWeight Linear::pack(const Choice& choice, WeightShard shard, FunctionRef<B
                          [&](int64_t index, int /*worker*/) { pack_panel(workers_.kernels, shard, index, packed); });
 
   const DType operand = operand_type(workers_.kernels, layer);
-  if (operand != input_type(layer) || is_integer(layer)) grow(converted_, kPassRows * layer.inputs * size_of(operand));
+  if (operand != input_type(layer)) grow(converted_, kPassRows * layer.inputs * size_of(operand));
   if (is_integer(layer)) grow(input_runs_, kPassRows * run_count(layer) * int64_t{sizeof(InputRun)});
   return packed;
 }
@@ -239,8 +237,8 @@ Tensor Linear::prepare(const PackedWeight& weight, const Tensor& in, const int32
   const Kernels& kernels = workers_.kernels;
   const LayerDesc& layer = weight.choice.layer;
   const DType operand = operand_type(kernels, layer);
-  if (in.dtype == operand && !is_integer(layer)) return in;
-  const Tensor copy = converted_.view(operand, in.rows, operand == DType::i32 ? in.cols / 2 : in.cols);
+  if (in.dtype == operand) return in;
+  const Tensor copy = converted_.view(operand, in.rows, is_integer(layer) ? input_words(layer) : in.cols);
   workers_.for_rows(in.rows, in.cols, [&](int64_t row) {
     if (!is_integer(layer)) {
       return kernels.convert(in.slice(row, 1).data, in.dtype, copy.slice(row, 1).data, operand, in.cols);
@@ -251,7 +249,8 @@ Tensor Linear::prepare(const PackedWeight& weight, const Tensor& in, const int32
                          .order = order,
                          .rounding = layer.int8_input,
                          .run_size = run_size(layer),
-                         .out = copy.slice(row, 1),
+                         .form = input_form(layer),
+                         .out = copy.slice(row, 1).data,
                          .runs = input_runs_.as<InputRun>() + row * run_count(layer)});
   });
   return copy;

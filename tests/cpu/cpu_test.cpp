@@ -100,6 +100,29 @@ class Cpu : public CpuFixture {
 
 INSTANTIATE_TEST_SUITE_P(, Cpu, testing::ValuesIn(instruction_sets()), [](const auto& set) { return set.param; });
 
+// The op suite's codes and inputs are random, so its integer sums stay far from their limits.
+TEST_P(Cpu, TheLargestCodesTimesInputsOfOneSignDoNotOverflow) {
+  constexpr int64_t kInputs = 256;
+  constexpr int64_t kOutputs = 8;
+  const Tensor codes = tensor(DType::i32, kOutputs, kInputs / 8);  // all 15, which stands for 7
+  const Tensor scales = tensor(DType::f32, kOutputs, std::vector(kOutputs * 2, 1.0F));
+  const WeightPart part = {.integers = {.bits = 4, .outputs = kOutputs, .codes = codes, .scales = scales}};
+  for (const DType type : {DType::f16, DType::bf16}) {
+    const LayerDesc layer = {kOutputs, kInputs, type, WeightFormat::int4, {}, false, {128}};
+    const PackedWeight packed = alone_->pack(alone_->select(layer), {&part, 1});
+    // Beside the first input, these put the highest, the middle and the lowest digit at its limit.
+    for (const float rest : {1.9990234375F, -1.9990234375F, 0x1p-5F, 0x1p-11F}) {
+      std::vector values(kInputs, rest);
+      values[0] = values[128] = 1;
+      const Tensor in = tensor(type, 1, values);
+      const Tensor out = tensor(DType::f32, 1, kOutputs);
+      alone_->linear({{.values = in}, &packed, out});
+      values = floats(in);
+      EXPECT_EQ(floats(out), std::vector(kOutputs, 7 * std::reduce(values.begin(), values.end()))) << rest;
+    }
+  }
+}
+
 TEST_P(Cpu, LinearIgnoresBatchAndThreads) {
   constexpr int64_t kRows = 1100;    // more than one pass
   constexpr int64_t kInputs = 1040;  // more than one block

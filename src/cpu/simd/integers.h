@@ -1,15 +1,12 @@
 #pragma once
 
+#include "cpu/simd/digits.h"
 #include "cpu/simd/product.h"
 
 // Products with integer weights. Codes are widened in registers, and each run's sums are then corrected for the zero
 // point and scaled.
 namespace quire::cpu::QUIRE_ISA {
 
-inline constexpr hn::Rebind<int32_t, Floats> kI32;
-inline constexpr hn::Repartition<int16_t, Floats> kI16Pairs;
-
-// For float32 and float16 inputs, whose bits an int16 would not hold.
 template <int kBits>
 struct FloatCodeLines : F32Lines {
   using Widened = F32Lines;
@@ -24,8 +21,13 @@ struct FloatCodeLines : F32Lines {
 // Here a word, and a lane, is a pair of int16, and the sums are int32. A run's cannot overflow.
 struct PairLines : F32Lines {
   static HWY_INLINE Vec mul_add(Vec left, Vec right, Vec sum) {
-    const auto products = hn::WidenMulPairwiseAdd(kI32, hn::BitCast(kI16Pairs, left), hn::BitCast(kI16Pairs, right));
-    return hn::BitCast(kF32, hn::Add(hn::BitCast(kI32, sum), products));
+    const auto inputs = hn::BitCast(kI16Pairs, left);
+    const auto codes = hn::BitCast(kI16Pairs, right);
+#ifdef __AVX512VNNI__
+    return hn::BitCast(kF32, Ints{_mm512_dpwssd_epi32(hn::BitCast(kI32, sum).raw, codes.raw, inputs.raw)});
+#else
+    return hn::BitCast(kF32, hn::Add(hn::BitCast(kI32, sum), hn::WidenMulPairwiseAdd(kI32, inputs, codes)));
+#endif
   }
 };
 
@@ -50,9 +52,7 @@ HWY_INLINE void add_run(const IntegerPanel& panel, int64_t run, int64_t first, i
   const int64_t stride = panel.runs;
   for (int col = 0; col < kPanel; col += kLanes) {
     const Vec scale = scales.load(col);
-    const Vec zero =
-        zeros ? hn::ConvertTo(kF32, hn::PromoteTo(kI32, hn::LoadU(hn::Rebind<int8_t, Floats>(), zeros + col)))
-              : hn::Zero(kF32);
+    const Vec zero = zeros ? hn::ConvertTo(kF32, hn::PromoteTo(kI32, hn::LoadU(kI8, zeros + col))) : hn::Zero(kF32);
     for (int64_t row = first; row < end; ++row) {
       const InputRun input = runs[row * stride];
       float* sum = scratch.product.sums + row * kPanel + col;
@@ -69,7 +69,7 @@ void multiply_runs(const PanelProduct& product, Scratch& scratch) {
   constexpr int64_t kLineBytes = kPanel * Lines::kBytes;
   const IntegerPanel& panel = product.integers;
   const int64_t words = product.in.cols;
-  const int64_t step = panel.run_size / (product.in.dtype == DType::f32 ? 1 : 2);
+  const int64_t step = panel.run_size / (panel.form == InputForm::pairs ? 2 : 1);
   for (int64_t run = 0, word = 0; word < words; ++run, word += step) {
     const std::byte* weights = product.panel + word / Lines::kDepth * kLineBytes;
     const Operands operands = {.left = static_cast<const float*>(product.in.data) + word,
@@ -88,95 +88,12 @@ void multiply_runs(const PanelProduct& product, Scratch& scratch) {
 }
 
 inline void multiply_integers(const PanelProduct& product, Scratch& scratch) {
+  if (product.integers.form == InputForm::digits) return multiply_digits(product, scratch);
   const bool nibbles = product.integers.bits == 4;
-  if (product.in.dtype == DType::f32) {
+  if (product.integers.form == InputForm::floats) {
     return (nibbles ? multiply_runs<FloatCodeLines<4>> : multiply_runs<FloatCodeLines<8>>)(product, scratch);
   }
   (nibbles ? multiply_runs<PairCodeLines<4>> : multiply_runs<PairCodeLines<8>>)(product, scratch);
-}
-
-// The same comparisons on every instruction set, whose own Min and Max differ about a NaN. These keep one in `value`.
-HWY_INLINE Vec at_least(Vec value, Vec bound) { return hn::IfThenElse(hn::Lt(value, bound), bound, value); }
-HWY_INLINE Vec at_most(Vec value, Vec bound) { return hn::IfThenElse(hn::Gt(value, bound), bound, value); }
-
-inline Int8Input fit_int8(Array in, int64_t count, Int8Input rounding) {
-  if (rounding.kind == Int8Input::fixed) return rounding;
-  Vec lows = hn::Zero(kF32);
-  Vec highs = hn::Zero(kF32);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec value = in.load(i, count);
-    lows = at_most(lows, value);
-    highs = at_least(highs, value);
-  }
-  const float low = hn::ReduceMin(kF32, lows);
-  const float high = hn::ReduceMax(kF32, highs);
-  const bool range = rounding.kind == Int8Input::token_range;
-  const float span = range ? high - low : (high > -low ? high : -low);
-  rounding.scale = (span > kMinAmax ? span : kMinAmax) / (range ? 255.0F : 127.0F);
-  rounding.zero = range ? hn::GetLane(hn::NearestInt(splat(-128 - low / rounding.scale))) : 0;
-  return rounding;
-}
-
-// `values` are padded with zeros to whole vectors.
-inline InputRun store_floats(const float* values, int64_t count, std::byte* to) {
-  Vec sum = hn::Zero(kF32);
-  for (int64_t i = 0; i < count; i += kLanes) sum = hn::Add(sum, hn::LoadU(kF32, values + i));
-  std::memcpy(to, values, count * sizeof(float));
-  return {.scale = 1, .sum = hn::ReduceSum(kF32, sum)};
-}
-
-// Likewise. The scale is the power of two that gives the largest value 15 bits, or NaN if that is not finite.
-inline InputRun store_int16(const float* values, int64_t count, std::byte* to) {
-  auto largest = hn::Zero(kI32);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    largest = hn::Max(largest, hn::BitCast(kI32, hn::Abs(hn::LoadU(kF32, values + i))));
-  }
-  const int exponent = hn::ReduceMax(kI32, largest) >> 23;
-  const auto power = hn::Set(kI32, static_cast<int>(greater(exponent - 14, 1)) << 23);
-  const Vec inverse = hn::BitCast(kF32, hn::Sub(hn::Set(kI32, 254 << 23), power));
-  int16_t whole[kScaleGroup];
-  auto sum = hn::Zero(kI32);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const auto narrow = hn::DemoteTo(kI16, hn::NearestInt(hn::Mul(hn::LoadU(kF32, values + i), inverse)));
-    hn::StoreU(narrow, kI16, whole + i);
-    sum = hn::Add(sum, hn::PromoteTo(kI32, narrow));
-  }
-  std::memcpy(to, whole, count * sizeof(int16_t));
-  return {.scale = exponent == 255 ? __builtin_nanf("") : hn::GetLane(hn::BitCast(kF32, power)),
-          .sum = static_cast<float>(hn::ReduceSum(kI32, sum))};
-}
-
-inline void prepare_row(const IntegerRow& row) {
-  const int64_t count = row.in.cols;
-  const Array in(row.in, 0);
-  const bool rounds = row.rounding.kind != Int8Input::none;
-  const Int8Input rounding = rounds ? fit_int8(in, count, row.rounding) : Int8Input{Int8Input::none, 1, 0};
-  const auto zero = static_cast<float>(rounding.zero);
-  const auto gather = [&]<class Element>(Element, int64_t first) {
-    std::byte picked[kLanes * sizeof(float)] = {};
-    for (int64_t i = 0; i < lesser(kLanes, count - first); ++i) {
-      std::memcpy(picked + i * sizeof(Element), in.from(row.order[first + i]).data(), sizeof(Element));
-    }
-    return Array(picked, row.in.dtype).load(0);
-  };
-
-  auto* const out = static_cast<std::byte*>(row.out.data);
-  InputRun* run = row.runs;
-  for (int64_t first = 0; first < count; first += row.run_size, ++run) {
-    const int64_t size = lesser(row.run_size, count - first);
-    float values[kScaleGroup];
-    for (int64_t i = first; i < first + size; i += kLanes) {
-      Vec value = !row.order ? in.load(i, count) : in.element_bytes() == 2 ? gather(uint16_t{}, i) : gather(0.0F, i);
-      if (rounds) {
-        value = hn::Round(hn::Div(value, splat(rounding.scale)));
-        value = at_most(at_least(value, splat(-128 - zero)), splat(127 - zero));
-      }
-      hn::StoreU(value, kF32, values + (i - first));
-    }
-    *run = row.out.dtype == DType::f32 ? store_floats(values, size, out + first * sizeof(float))
-                                       : store_int16(values, size, out + first * sizeof(int16_t));
-    run->scale *= rounding.scale;
-  }
 }
 
 }  // namespace quire::cpu::QUIRE_ISA

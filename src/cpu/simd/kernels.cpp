@@ -4,6 +4,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/simd/attention.h"
+#include "cpu/simd/integer_rows.h"
 #include "cpu/simd/integers.h"
 #include "cpu/simd/product.h"
 #include "cpu/simd/rope.h"

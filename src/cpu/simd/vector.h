@@ -15,11 +15,15 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 using Floats = hn::ScalableTag<float>;
 using Vec = hn::Vec<Floats>;
+using Ints = hn::Vec<hn::Rebind<int32_t, Floats>>;
 inline constexpr Floats kF32;
 inline constexpr hn::Rebind<uint32_t, Floats> kU32;
+inline constexpr hn::Rebind<int32_t, Floats> kI32;
 inline constexpr hn::Rebind<uint16_t, Floats> kU16;
 inline constexpr hn::Rebind<int16_t, Floats> kI16;
 inline constexpr hn::Rebind<uint8_t, Floats> kU8;
+inline constexpr hn::Rebind<int8_t, Floats> kI8;
+inline constexpr hn::Repartition<int16_t, Floats> kI16Pairs;
 inline constexpr hn::Rebind<hwy::float16_t, Floats> kF16;
 inline constexpr hn::Rebind<hwy::bfloat16_t, Floats> kBf16;
 inline constexpr int kLanes = hn::MaxLanes(kF32);
