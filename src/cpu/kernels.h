@@ -44,7 +44,7 @@ struct InputRun {
 enum class InputForm : uint8_t {
   floats,
   pairs,   // of int16. They hold INT8 exactly, and bfloat16 down to 2^-7 of the run's largest value
-  digits,  // [kDigits, inputs] signed bytes, lowest first. They hold float16 down to 2^-6 of it. For 4-bit codes
+  digits,  // [inputs / 4, kDigits, 4] signed bytes, lowest digit first. They hold float16 down to 2^-6 of it
 };
 inline constexpr int kDigits = 3;
 inline constexpr int kDigitBits = 6;

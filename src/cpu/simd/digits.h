@@ -8,10 +8,12 @@ namespace quire::cpu::QUIRE_ISA {
 
 inline constexpr int kDigitTileRows = 4;
 
-// A lane's sums of codes times one digit: an int32 with VNNI, otherwise two int16.
+// A lane's sums of codes times one digit: an int32 with VNNI, otherwise two int16. The asm statements keep each sum
+// in one register; without them GCC 12 copies and spills the sums.
 #ifdef __AVX512VNNI__
 HWY_INLINE Ints add_products(Ints codes, Ints digits, Ints sums) {
-  return Ints{_mm512_dpbusd_epi32(sums.raw, codes.raw, digits.raw)};
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(codes.raw), "v"(digits.raw));
+  return sums;
 }
 
 HWY_INLINE Ints weigh_digit(Ints sums, int place) { return hn::ShiftLeftSame(sums, place * kDigitBits); }
@@ -21,7 +23,11 @@ static_assert(kScaleGroup / 2 * 15 << (kDigitBits - 1) <= INT16_MAX);
 HWY_INLINE Ints add_products(Ints codes, Ints digits, Ints sums) {
   const auto products = hn::SatWidenMulPairwiseAdd(kI16Pairs, hn::BitCast(hn::Repartition<uint8_t, Floats>(), codes),
                                                    hn::BitCast(hn::Repartition<int8_t, Floats>(), digits));
-  return hn::BitCast(kI32, hn::Add(hn::BitCast(kI16Pairs, sums), products));
+  sums = hn::BitCast(kI32, hn::Add(hn::BitCast(kI16Pairs, sums), products));
+#if HWY_ARCH_X86
+  asm("" : "+v"(sums.raw));
+#endif
+  return sums;
 }
 
 HWY_INLINE Ints weigh_digit(Ints sums, int place) {
@@ -34,11 +40,12 @@ HWY_INLINE Ints weigh_digit(Ints sums, int place) {
 template <int kRows, int kVecs>
 HWY_INLINE void add_digit_run(const PanelProduct& product, int64_t row, int64_t col, int64_t run, float* sums) {
   constexpr int64_t kPrefetchBytes = 4096;
+  constexpr int64_t kLineWords = int64_t{2} * kDigits;  // of a row, that a line of codes meets
   const IntegerPanel& panel = product.integers;
-  const int64_t stride = product.in.cols / kDigits;  // in words of four inputs
-  const int64_t first = run * panel.run_size / 4;
-  const auto* left = static_cast<const int32_t*>(product.in.data) + row * product.in.cols + first;
-  const std::byte* right = product.panel + (first / 2 * kPanel + col) * 4;
+  const int64_t stride = product.in.cols;
+  const int64_t first = run * (panel.run_size / 8);  // in lines
+  const auto* left = static_cast<const int32_t*>(product.in.data) + row * stride + first * kLineWords;
+  const std::byte* right = product.panel + (first * kPanel + col) * 4;
 
   Ints exact[kRows * kDigits][kVecs];
 #pragma GCC unroll 12
@@ -46,11 +53,11 @@ HWY_INLINE void add_digit_run(const PanelProduct& product, int64_t row, int64_t 
 #pragma GCC unroll 4
     for (Ints& sum : digit_sums) sum = hn::Zero(kI32);
   }
-  for (int64_t line = lesser(panel.run_size / 4, stride - first) / 2; line > 0; --line, right += kPanel * 4) {
+  for (int64_t line = lesser(panel.run_size / 8, stride / kLineWords - first); line > 0; --line, right += kPanel * 4) {
 #pragma GCC unroll 4
     for (int byte = 0; byte < kVecs * kLanes * 4; byte += 64) __builtin_prefetch(right + kPrefetchBytes + byte);
 #pragma GCC unroll 2
-    for (int half = 0; half < 2; ++half, ++left) {
+    for (int half = 0; half < 2; ++half, left += kDigits) {
       Ints codes[kVecs];
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVecs; ++v) {
@@ -60,7 +67,7 @@ HWY_INLINE void add_digit_run(const PanelProduct& product, int64_t row, int64_t 
 #pragma GCC unroll 12
       for (int d = 0; d < kRows * kDigits; ++d) {
         int32_t digits;
-        std::memcpy(&digits, left + d * stride, sizeof digits);
+        std::memcpy(&digits, left + d / kDigits * stride + d % kDigits, sizeof digits);
 #pragma GCC unroll 4
         for (int v = 0; v < kVecs; ++v) exact[d][v] = add_products(codes[v], hn::Set(kI32, digits), exact[d][v]);
       }

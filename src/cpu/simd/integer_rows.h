@@ -66,7 +66,7 @@ inline InputRun store_pairs(const float* values, int64_t count, std::byte* to) {
 }
 
 // Each digit is at most half the base in size.
-inline InputRun store_digits(const float* values, int64_t count, std::byte* to, int64_t stride) {
+inline InputRun store_digits(const float* values, int64_t count, std::byte* to) {
   int8_t digits[kDigits][kScaleGroup];
   const InputRun run = round_run<kDigits * kDigitBits - 1>(values, count, [&](Ints number, int64_t index) {
     Ints rest = number;
@@ -78,7 +78,9 @@ inline InputRun store_digits(const float* values, int64_t count, std::byte* to, 
     hn::StoreU(hn::DemoteTo(kI8, rest), kI8, digits[kDigits - 1] + index);
     return number;
   });
-  for (int place = 0; place < kDigits; ++place) std::memcpy(to + place * stride, digits[place], count);
+  for (int64_t i = 0; i < count; i += 4) {
+    for (int place = 0; place < kDigits; ++place, to += 4) std::memcpy(to, digits[place] + i, 4);
+  }
   return run;
 }
 
@@ -112,7 +114,7 @@ inline void prepare_row(const IntegerRow& row) {
     switch (row.form) {
       case InputForm::floats: *run = store_floats(values, size, out + first * sizeof(float)); break;
       case InputForm::pairs: *run = store_pairs(values, size, out + first * sizeof(int16_t)); break;
-      case InputForm::digits: *run = store_digits(values, size, out + first, count); break;
+      case InputForm::digits: *run = store_digits(values, size, out + first * kDigits); break;
     }
     run->scale *= rounding.scale;
   }
