@@ -104,6 +104,7 @@ def test_16_bits_and_an_fp8_cache_lose_no_more_than_in_transformers(quire, name)
     folder = save(quire, name)
     model, windows = load_pretrained(folder), quire.windows(folder)
     exact = run(model, windows).log_softmax(-1)
+    assert exact.exp().amax(-1).mean() < 0.9, "a model that is certain has no KL to compare"
 
     def kl(logits):
         return (exact.exp() * (exact - torch.as_tensor(logits).log_softmax(-1))).sum(-1).mean()

@@ -121,6 +121,9 @@ def random_model(config):
         # Transformers edits the dictionaries that it is given.
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(config))))
     generator = torch.Generator().manual_seed(0)
+    gemma = config["model_type"].startswith("gemma")
+    # Gemma multiplies its embeddings. With larger ones, its tied head would be certain of the input token.
+    embedding_size = 0.04 if gemma else 0.25
     tensors = {}
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
@@ -128,8 +131,8 @@ def random_model(config):
         if kind == "bias":
             values = 0.2 * noise
         elif parameter.dim() == 1:
-            values = (0 if config["model_type"].startswith("gemma") else 1) + 0.2 * noise
+            values = (0 if gemma else 1) + 0.2 * noise
         else:
-            values = noise * (0.25 if module in EMBEDDINGS else parameter.shape[-1] ** -0.5)
+            values = noise * (embedding_size if module in EMBEDDINGS else parameter.shape[-1] ** -0.5)
         tensors[name] = (values * GAINS.get(module, 1)).bfloat16()
     return TinyModel(config, tensors)
