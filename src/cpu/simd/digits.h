@@ -41,11 +41,12 @@ template <int kRows, int kVecs>
 HWY_INLINE void add_digit_run(const PanelProduct& product, int64_t row, int64_t col, int64_t run, float* sums) {
   constexpr int64_t kPrefetchBytes = 4096;
   constexpr int64_t kLineWords = int64_t{2} * kDigits;  // of a row, that a line of codes meets
+  constexpr int64_t kLineBytes = int64_t{4} * kPanel;
   const IntegerPanel& panel = product.integers;
   const int64_t stride = product.in.cols;
   const int64_t first = run * (panel.run_size / 8);  // in lines
   const auto* left = static_cast<const int32_t*>(product.in.data) + row * stride + first * kLineWords;
-  const std::byte* right = product.panel + (first * kPanel + col) * 4;
+  const std::byte* right = product.panel + first * kLineBytes + col * 4;
 
   Ints exact[kRows * kDigits][kVecs];
 #pragma GCC unroll 12
@@ -53,7 +54,8 @@ HWY_INLINE void add_digit_run(const PanelProduct& product, int64_t row, int64_t 
 #pragma GCC unroll 4
     for (Ints& sum : digit_sums) sum = hn::Zero(kI32);
   }
-  for (int64_t line = lesser(panel.run_size / 8, stride / kLineWords - first); line > 0; --line, right += kPanel * 4) {
+  const int64_t lines = lesser(panel.run_size / 8, stride / kLineWords - first);
+  for (int64_t line = lines; line > 0; --line, right += kLineBytes) {
 #pragma GCC unroll 4
     for (int byte = 0; byte < kVecs * kLanes * 4; byte += 64) __builtin_prefetch(right + kPrefetchBytes + byte);
 #pragma GCC unroll 2
