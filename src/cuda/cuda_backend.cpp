@@ -10,7 +10,10 @@
 #include "cuda/attention/attention.h"
 #include "cuda/common/kernels.h"
 #include "cuda/cublas.h"
+#include "cuda/experts/experts.h"
 #include "cuda/gemm/gemm.h"
+#include "cuda/int8/int8_gemm.h"
+#include "cuda/integer/integer_gemm.h"
 #include "cuda/runtime.h"
 #include "cuda/uploader.h"
 
@@ -67,13 +70,35 @@ DeviceInfo open_device(const Options& options) {
           .gpu = true,
           .capability = properties.major * 10 + properties.minor,
           .processors = properties.multiProcessorCount,
-          .tier = choose_tier(properties, options.tier)};
+          .tier = choose_tier(properties, options.tier),
+          .features = {Feature::experts}};
 }
+
+// The families of kernels that multiply by weights.
+struct Products {
+  Products(Backend& backend, cudaStream_t stream, const Options& options)
+      : floats(backend, stream, options),
+        integers(backend, stream, options),
+        int8(backend, stream, options),
+        experts(backend, stream, options) {}
+
+  // Calls `use` with the family of a linear layer.
+  template <class Use>
+  auto of(const LayerDesc& layer, Use use) {
+    if (integer_bits(layer.weights) == 0) return use(floats);
+    return layer.int8_input.kind == Int8Input::none ? use(integers) : use(int8);
+  }
+
+  Gemm floats;
+  IntegerGemm integers;
+  Int8Gemm int8;
+  Experts experts;
+};
 
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const Options& options) : info_(open_device(options)), attention_(info_, options, stream()) {
-    gemm_.emplace(*this, stream(), options);
+    products_ = std::make_unique<Products>(*this, stream(), options);
   }
 
   const DeviceInfo& info() const override { return info_; }
@@ -143,9 +168,17 @@ class CudaBackend final : public Backend {
     return [this, graph] { check(cudaGraphLaunch(graph.get(), stream()), "launching a graph"); };
   }
 
-  Choice select(const LayerDesc& layer) const override { return gemm_->select(layer); }
+  Choice select(const LayerDesc& layer) const override {
+    if (layer.experts != 0) return products_->experts.select(layer);
+    return products_->of(layer, [&](auto& family) { return family.select(layer); });
+  }
+
   AttentionChoice select(const AttentionDesc& layer) const override { return attention_.select(layer); }
-  PackedWeight pack(const Choice& choice, WeightShard shard) override { return gemm_->pack(choice, shard); }
+
+  PackedWeight pack(const Choice& choice, WeightShard shard) override {
+    if (choice.layer.experts != 0) return products_->experts.pack(choice, shard);
+    return products_->of(choice.layer, [&](auto& family) { return family.pack(choice, shard); });
+  }
 
   int64_t attention_workspace(const AttentionDesc& layer, int seqs, int tokens) const override {
     return attention_.workspace(layer, seqs, tokens);
@@ -155,7 +188,7 @@ class CudaBackend final : public Backend {
   void scatter(const ScatterArgs& args) override { launch(args, stream()); }
   void take_rows(const TakeRowsArgs& args) override { launch(args, stream()); }
   void quantize(const QuantizeArgs& args) override { on_tier(args); }
-  void linear(const LinearArgs& args) override { gemm_->run(args); }
+  void experts(const ExpertsArgs& args) override { products_->experts.run(args); }
   void silu_mul(const SiluMulArgs& args) override { on_tier(args); }
   void adjust_logits(const AdjustLogitsArgs& args) override { launch(args, stream()); }
   void sample(const SampleArgs& args) override { launch(args, info_.processors, stream()); }
@@ -182,8 +215,14 @@ class CudaBackend final : public Backend {
     inputs_done_ = true;
   }
 
+  void linear(const LinearArgs& args) override {
+    products_->of(args.weight->choice.layer, [&](auto& family) { family.run(args); });
+  }
+
   void gated_linear(const GatedLinearArgs& args) override {
-    if (!gemm_->try_fused(args)) Backend::gated_linear(args);
+    if (!products_->of(args.weight->choice.layer, [&](auto& family) { return family.try_fused(args); })) {
+      Backend::gated_linear(args);
+    }
   }
 
   void attend(const AttendArgs& args) override {
@@ -222,7 +261,7 @@ class CudaBackend final : public Backend {
   Stream stream_ = make_stream();
   Uploader uploader_;
   Attention attention_;
-  std::optional<Gemm> gemm_;
+  std::unique_ptr<Products> products_;
   bool inputs_done_ = false;  // a kernel that does not start early has followed `gather_inputs`
 };
 

@@ -8,11 +8,6 @@ namespace quire::cuda {
 namespace {
 
 void check_layer(const LayerDesc& layer) {
-  if (layer.experts != 0) fail("the GPU has no kernel for a mixture of experts: --device cpu runs it");
-  if (const int bits = integer_bits(layer.weights)) {
-    fail("the GPU has no kernel for {}-bit integer weights (GPTQ, AWQ, W4A16, W8A16, W8A8): --device cpu runs them",
-         bits);
-  }
   if (layer.int8_input.kind != Int8Input::none) fail("a layer with INT8 inputs needs integer weights");
   const bool fp8 = layer.weights != WeightFormat::wide;
   if (size_of(layer.dtype) != 2) fail("the GPU runs models in bfloat16 or float16, not in {}", layer.dtype);
