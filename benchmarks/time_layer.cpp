@@ -118,7 +118,7 @@ class Layers {
 };
 
 void run(Bench& bench, PlanSearch* search) {
-  const std::vector<BatchShape> shapes{{1, 1, 256},   {8, 1, 640},     {24, 1, 2650},
+  const std::vector<BatchShape> shapes{{1, 1, 256},   {8, 1, 704},     {24, 1, 2650},
                                        {64, 1, 1128}, {256, 1, 1500},  {128, 1, 4352, false, 4096},
                                        {512, 1, 192}, {1, 2048, 2048}, {8, 1000, 1000}};
   for (const ModelShape& model : kModels) {

@@ -12,7 +12,8 @@
 namespace quire::cuda {
 
 inline constexpr int kStartRounds = 2;  // what starting an item costs
-inline constexpr int kMinShare = 12;    // below this, merging costs more than splitting saves
+inline constexpr int kMinShare = 12;    // of a worker that may have parts of two tiles, and merge both
+inline constexpr int kWholeRounds = 9;  // up to this cost, merging a tile takes longer than splitting it saves
 
 // The keys that a round's time is enough for. Memory bounds up to 16 rows, and arithmetic more.
 __device__ inline int round_keys(int rows) { return (rows <= 16 ? 4 : rows <= 32 ? 3 : 2) * kRunKeys; }
@@ -41,12 +42,20 @@ struct Line {
     };
     const Scan packed = count(1);
     const int work = Extent::unpack(packed.total).rounds;
-    const int share = max(ceil_div(work, plan.max_workers), kMinShare);
-    // With workers to spare, each tile starts on a new one, and a short sequence is never split.
-    const Scan spaced = count(share);
-    const bool spare = Extent::unpack(spaced.total).rounds <= plan.max_workers * share;
-    const Scan line = spare ? spaced : packed;
-    return {work, share, spare ? share : 1, Extent::unpack(line.before), Extent::unpack(line.total)};
+    const int even = ceil_div(work, plan.max_workers);
+    const int most = max(even, kMinShare);
+    bool any_long = false;
+    tiles([&](const Item& tile) { any_long |= cost(tile) > kWholeRounds; });
+    // With workers to spare, each tile starts on a new one. Then the step lasts as long as a share, so the smallest
+    // that fits is the best, down to the 4 rounds that a block has in flight at once.
+#pragma unroll 1
+    for (int share = __syncthreads_or(any_long) != 0 ? max(even, 4) : most; share <= most; ++share) {
+      if (share > 8) share = most;  // the ones between save less than their merging costs
+      const Scan spaced = count(share);
+      if (Extent::unpack(spaced.total).rounds > plan.max_workers * share) continue;
+      return {work, share, share, Extent::unpack(spaced.before), Extent::unpack(spaced.total)};
+    }
+    return {work, most, 1, Extent::unpack(packed.before), Extent::unpack(packed.total)};
   }
 
   __device__ int workers() const { return ceil_div(total.rounds, share); }

@@ -99,18 +99,21 @@ double DensePlanner::estimate(const sm90::DenseGemm& gemm, const sm90::DensePlan
 }
 
 // With few tokens what counts is that the memory never rests between kernels, which the model cannot see. These rules
-// come from a search over whole layers (`time_layer search`) on an H100.
+// come from a search over whole layers (`time_layer search`) on an H100, and for 5 to 16 tokens on an H200.
 sm90::DensePlan DensePlanner::plan_few(const sm90::DenseGemm& gemm) const {
   const bool held = int64_t{gemm.outputs} * row_bytes_of(gemm) <= int64_t{processors_} * kRingBytes;  // by the rings
   const bool many_waves = gemm.outputs > 128 * processors_;
   int width = row_bytes_of(gemm) > 8192 ? 32 : 48;
   if (gemm.gated) width = 64;
-  if (many_waves) width = gemm.tokens > 32 ? 128 : 32;
+  const bool handful = gemm.tokens > 4 && gemm.tokens <= 16;
+  if (many_waves && !(gemm.gated && handful)) width = gemm.tokens > 32 ? 128 : 32;
   const auto tile = std::ranges::find(sm90::kDenseTiles, width, &sm90::DenseTile::outputs) - sm90::kDenseTiles.begin();
-  sm90::DensePlan plan = complete(gemm, {.tile = static_cast<int>(tile), .cluster_outputs = gemm.tokens > 8 ? 2 : 1});
+  sm90::DensePlan plan = complete(gemm, {.tile = static_cast<int>(tile), .cluster_outputs = gemm.tokens > 4 ? 2 : 1});
   // A product that leaves multiprocessors free lets the next kernels onto them sooner.
   const bool fills = 4 * plan.clusters * plan.cluster_outputs > 3 * processors_;
   plan.lead = !held ? 8 : fills ? 1 : 3;
+  if (handful) plan.depth = std::min(plan.depth, 4);
+  if (handful && !held) plan.lead = gemm.gated ? 3 : 1;
   return plan;
 }
 
