@@ -71,7 +71,8 @@ DeviceInfo open_device(const Options& options) {
           .capability = properties.major * 10 + properties.minor,
           .processors = properties.multiProcessorCount,
           .tier = choose_tier(properties, options.tier),
-          .features = {Feature::experts}};
+          .features = {Feature::layer_norm, Feature::delta_norm, Feature::activate, Feature::partial_rope,
+                       Feature::cap_logits, Feature::experts}};
 }
 
 // The families of kernels that multiply by weights.
@@ -188,8 +189,11 @@ class CudaBackend final : public Backend {
   void scatter(const ScatterArgs& args) override { launch(args, stream()); }
   void take_rows(const TakeRowsArgs& args) override { launch(args, stream()); }
   void quantize(const QuantizeArgs& args) override { on_tier(args); }
+  void add_norm(const AddNormArgs& args) override { on_tier(args); }
   void experts(const ExpertsArgs& args) override { products_->experts.run(args); }
   void silu_mul(const SiluMulArgs& args) override { on_tier(args); }
+  void activate(const ActivateArgs& args) override { on_tier(args); }
+  void cap_logits(const CapLogitsArgs& args) override { launch(args, stream()); }
   void adjust_logits(const AdjustLogitsArgs& args) override { launch(args, stream()); }
   void sample(const SampleArgs& args) override { launch(args, info_.processors, stream()); }
   void score(const ScoreArgs& args) override { launch(args, stream()); }
@@ -199,16 +203,7 @@ class CudaBackend final : public Backend {
     inputs_done_ = false;
   }
 
-  void add_norm(const AddNormArgs& args) override {
-    if (args.bias) lack(Feature::layer_norm);
-    if (args.delta_weight) lack(Feature::delta_norm);
-    on_tier(args);
-  }
-
-  void rope_store(const RopeStoreArgs& args) override {
-    if (args.rotated != 0) lack(Feature::partial_rope);
-    on_tier(args, inputs_done_);
-  }
+  void rope_store(const RopeStoreArgs& args) override { on_tier(args, inputs_done_); }
 
   void plan_attention(const PlanAttentionArgs& args) override {
     attention_.plan(args);

@@ -147,66 +147,69 @@ TEST_P(Ops, AddNorm) {
   }
 }
 
-TEST_P(Ops, AddNormAsLayerNorm) {
+struct NormCase {
+  bool add = true;
+  bool layer_norm = false;
+  bool delta_norm = false;
+};
+
+void expect_norm(Backend& backend, Random& random, DType dtype, Size size, NormCase kind) {
   constexpr float kEps = 0.02F;
-  if (!has(Feature::layer_norm, [&] { backend().add_norm({.bias = &kEps}); })) return;
-  for (const auto [tokens, width] : sizes(gpu())) {
-    const Matrix weight = random_.matrix(1, width, DType::f32, 0.4, 1);
-    const Matrix bias = random_.matrix(1, width, DType::f32, 0.4);
-    const Matrix delta = random_.matrix(tokens, width, dtype(), 0.3, 3);
-    Matrix before = random_.matrix(tokens, width, dtype(), 0.3, 2);
-    if (tokens > 2) before[1][width - 1] = kNan;
-    Matrix want = before;
-    for (size_t i = 0; i < want.values.size(); ++i) want.values[i] += delta.values[i];
-    round_all(want.values, dtype());
+  const auto [tokens, width] = size;
+  const Matrix weight = random.matrix(1, width, DType::f32, 0.4, 1);
+  const Matrix bias = random.matrix(1, width, DType::f32, 0.4);
+  const Matrix delta_weight = random.matrix(1, width, DType::f32, 0.4, 2);
+  // A LayerNorm gets a mean that is large beside the deviation, and a delta's norm a size at which eps shows.
+  const Matrix delta = random.matrix(tokens, width, dtype, 0.2, kind.delta_norm ? 0 : 3);
+  Matrix before =
+      kind.layer_norm ? random.matrix(tokens, width, dtype, 0.3, 2) : activations(random, tokens, width, dtype);
+  if (tokens > 2) before[1][width - 1] = kNan;
+
+  Matrix after = kind.add ? delta : Matrix(tokens, width);
+  for (int token = 0; kind.delta_norm && token < tokens; ++token) rms_norm(after[token], delta_weight.values, kEps);
+  for (size_t i = 0; i < after.values.size(); ++i) after.values[i] += before.values[i];
+  if (!kind.delta_norm) round_all(after.values, dtype);
+
+  for (const ActFormat format : kFormats) {
+    Device device(backend);
+    const auto floats = [&](const Matrix& values) { return device.input(values, DType::f32).as<float>(); };
+    const Tensor residual = device.output(tokens, width, dtype);
+    device.write(residual, before);
+    const Activation out = device.output(tokens, width, dtype, format);
+    device->add_norm({.delta = kind.add ? device.input(delta, dtype) : Tensor{},
+                      .residual = residual,
+                      .weight = floats(weight),
+                      .eps = kEps,
+                      .out = out,
+                      .bias = kind.layer_norm ? floats(bias) : nullptr,
+                      .delta_weight = kind.delta_norm ? floats(delta_weight) : nullptr});
+    const std::string what = fmt::format("{}, delta {}, LayerNorm {}, norm on the delta {}", label(after, format),
+                                         kind.add, kind.layer_norm, kind.delta_norm);
+    device.expect(what + ": residual", {.values = residual}, after, kind.delta_norm ? tolerance(dtype) : 0);
+
+    Matrix want = device.read(residual);
     for (int token = 0; token < tokens; ++token) {
       const Row row = want[token];
-      const double mean = std::reduce(row.begin(), row.end()) / width;
+      const double mean = kind.layer_norm ? std::reduce(row.begin(), row.end()) / width : 0;
       for (double& value : row) value -= mean;
       rms_norm(row, weight.values, kEps);
-      for (int i = 0; i < width; ++i) row[i] += bias.values[i];
+      for (int i = 0; kind.layer_norm && i < width; ++i) row[i] += bias.values[i];
     }
-    for (const ActFormat format : {ActFormat{}, kTokenFormat}) {
-      Device device(backend());
-      const Activation out = device.output(tokens, width, dtype(), format);
-      device->add_norm({.delta = device.input(delta, dtype()),
-                        .residual = device.input(before, dtype()),
-                        .weight = device.input(weight, DType::f32).as<float>(),
-                        .eps = kEps,
-                        .out = out,
-                        .bias = device.input(bias, DType::f32).as<float>()});
-      device.expect(label(want, format), out, want, tolerance(dtype()));
-    }
+    device.expect(what, out, want, tolerance(dtype));
   }
 }
 
-TEST_P(Ops, AddNormNormalizesTheDelta) {
-  constexpr float kEps = 0.02F;
-  if (!has(Feature::delta_norm, [&] { backend().add_norm({.delta_weight = &kEps}); })) return;
-  for (const auto [tokens, width] : sizes(gpu())) {
-    const Matrix weight = random_.matrix(1, width, DType::f32, 0.4, 1);
-    const Matrix delta_weight = random_.matrix(1, width, DType::f32, 0.4, 2);
-    const Matrix delta = random_.matrix(tokens, width, dtype(), 0.2);
-    const Matrix before = activations(random_, tokens, width, dtype());
-    Matrix after = delta;
-    for (int token = 0; token < tokens; ++token) rms_norm(after[token], delta_weight.values, kEps);
-    for (size_t i = 0; i < after.values.size(); ++i) after.values[i] += before.values[i];
-    Matrix want = after;
-    for (int token = 0; token < tokens; ++token) rms_norm(want[token], weight.values, kEps);
+TEST_P(Ops, AddNormAsLayerNorm) {
+  backend().require(Feature::layer_norm);
+  for (const Size size : sizes(gpu())) expect_norm(backend(), random_, dtype(), size, {.layer_norm = true});
+  expect_norm(backend(), random_, dtype(), {3, 784}, {.add = false, .layer_norm = true});
+}
 
-    Device device(backend());
-    const Tensor residual = device.output(tokens, width, dtype());
-    device.write(residual, before);
-    const Activation out = device.output(tokens, width, dtype(), {});
-    device->add_norm({.delta = device.input(delta, dtype()),
-                      .residual = residual,
-                      .weight = device.input(weight, DType::f32).as<float>(),
-                      .eps = kEps,
-                      .out = out,
-                      .delta_weight = device.input(delta_weight, DType::f32).as<float>()});
-    device.expect(label(want, {}) + " residual", {.values = residual}, after, tolerance(dtype()));
-    device.expect(label(want, {}), out, want, tolerance(dtype()));
-  }
+TEST_P(Ops, AddNormNormalizesTheDelta) {
+  backend().require(Feature::delta_norm);
+  for (const Size size : sizes(gpu())) expect_norm(backend(), random_, dtype(), size, {.delta_norm = true});
+  expect_norm(backend(), random_, dtype(), {3, 784}, {.add = false, .delta_norm = true});
+  expect_norm(backend(), random_, dtype(), {3, 784}, {.layer_norm = true, .delta_norm = true});
 }
 
 double apply(Nonlinearity function, double x) {
@@ -219,24 +222,25 @@ double apply(Nonlinearity function, double x) {
 }
 
 TEST_P(Ops, Activate) {
-  if (!has(Feature::activate, [&] { backend().activate({}); })) return;
+  backend().require(Feature::activate);
   constexpr int kTokens = 4;
-  constexpr int kWidth = 200;
   for (const bool gated : {false, true}) {
-    Matrix in = random_.matrix(kTokens, gated ? 2 * kWidth : kWidth, dtype(), 2);
-    in[0][1] = -200;  // exp overflows
-    in[1][2] = 200;
-    in[2][3] = kNan;
     using enum Nonlinearity;
     for (const Nonlinearity function : {silu, relu, gelu, gelu_tanh}) {
-      Matrix want(kTokens, kWidth);
+      // On a GPU the longer row takes several blocks, or several rounds of one.
+      const int width = function == gelu_tanh ? 8208 : 200;
+      Matrix in = random_.matrix(kTokens, gated ? 2 * width : width, dtype(), 2);
+      in[0][1] = -200;  // exp overflows
+      in[1][2] = 200;
+      in[2][3] = kNan;
+      Matrix want(kTokens, width);
       for (int token = 0; token < kTokens; ++token) {
-        for (int i = 0; i < kWidth; ++i)
-          want[token][i] = apply(function, in[token][i]) * (gated ? in[token][kWidth + i] : 1);
+        for (int i = 0; i < width; ++i)
+          want[token][i] = apply(function, in[token][i]) * (gated ? in[token][width + i] : 1);
       }
       for (const ActFormat format : kFormats) {
         Device device(backend());
-        const Activation out = device.output(kTokens, kWidth, dtype(), format);
+        const Activation out = device.output(kTokens, width, dtype(), format);
         device->activate({device.input(in, dtype()), function, gated, out});
         device.expect(fmt::format("function {}, gated {}: {}", static_cast<int>(function), gated, label(want, format)),
                       out, want, tolerance(dtype()));
@@ -246,9 +250,9 @@ TEST_P(Ops, Activate) {
 }
 
 TEST_P(UntypedOps, CapLogits) {
-  if (!has(Feature::cap_logits, [&] { backend().cap_logits({}); })) return;
+  backend().require(Feature::cap_logits);
   constexpr float kCap = 30;
-  Matrix logits = random_.matrix(3, 259, DType::f32, 20);
+  Matrix logits = random_.matrix(3, 1503, DType::f32, 20);
   logits[0][0] = -1e30;
   logits[1][258] = kNan;
   Device device(backend());

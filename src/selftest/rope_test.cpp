@@ -28,7 +28,7 @@ TEST_P(Ops, RopeStoreRotatesAndNormalizes) {
 }
 
 TEST_P(Ops, RopeStoreTurnsPartOfAHead) {
-  if (!has(Feature::partial_rope, [&] { backend().rope_store({.rotated = 2}); })) return;
+  backend().require(Feature::partial_rope);
   const std::vector<Shape> shapes = {{0, 5}, {20, 1}};
   for (const AttentionDesc& desc : layers(backend(), dtype())) {
     run(backend(), "most", {.layer = desc, .rotate = true, .rotated = desc.head_size * 3 / 4, .q_gain = 1.25F}, shapes);
@@ -36,6 +36,11 @@ TEST_P(Ops, RopeStoreTurnsPartOfAHead) {
         {.layer = desc, .rotate = true, .norm = true, .key_offsets = true, .mix = true, .sinks = 2, .rotated = 6},
         shapes);
   }
+  // As Phi-4-mini, in a prompt long enough that a GPU's block takes several tokens.
+  const AttentionDesc desc = layer(dtype(), true, 3, 1, 128, 16);
+  run(backend(), "many",
+      {.layer = desc, .rotate = true, .key_offsets = true, .mix = true, .rotated = 96, .q_gain = 1.25F},
+      {{0, gpu() ? 301 : 9}, {40, 1}});
 }
 
 // A GPU's block then takes several tokens, and the last block fewer.

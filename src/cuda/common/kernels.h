@@ -15,6 +15,7 @@ bool has_machine_code();
 void launch(const ScatterArgs& args, cudaStream_t stream);
 void launch(const GatherInputsArgs& args, cudaStream_t stream);
 void launch(const TakeRowsArgs& args, cudaStream_t stream);
+void launch(const CapLogitsArgs& args, cudaStream_t stream);
 void launch(const AdjustLogitsArgs& args, cudaStream_t stream);
 void launch(const ScoreArgs& args, cudaStream_t stream);
 
@@ -27,6 +28,7 @@ inline constexpr bool kStartsEarly = false;  // see `await_previous`
 void launch(const QuantizeArgs& args, cudaStream_t stream);
 void launch(const AddNormArgs& args, cudaStream_t stream);
 void launch(const SiluMulArgs& args, cudaStream_t stream);
+void launch(const ActivateArgs& args, cudaStream_t stream);
 // With `inputs_done`, the batch's positions and slots may be read before the kernel ahead has ended.
 void launch(const RopeStoreArgs& args, bool inputs_done, cudaStream_t stream);
 }  // namespace sm80
@@ -36,6 +38,7 @@ inline constexpr bool kStartsEarly = true;
 void launch(const QuantizeArgs& args, cudaStream_t stream);
 void launch(const AddNormArgs& args, cudaStream_t stream);
 void launch(const SiluMulArgs& args, cudaStream_t stream);
+void launch(const ActivateArgs& args, cudaStream_t stream);
 void launch(const RopeStoreArgs& args, bool inputs_done, cudaStream_t stream);
 }  // namespace sm90
 

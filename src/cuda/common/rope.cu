@@ -51,6 +51,33 @@ __device__ Halves mix(Halves x, int pieces) {
   return x;
 }
 
+// RoPE on the first 2 * `pairs` channels of one head. A channel's partner may lie with any thread, so it is read anew.
+struct PartialTurn {
+  // `v` has the channels from `first` on, after any norm.
+  __device__ Vec operator()(Vec v, int first, const Vec& offsets) const {
+#pragma unroll
+    for (int c = 0; c < kVec; ++c) {
+      const int channel = min(first + c, 2 * pairs - 1);
+      const bool leads = channel < pairs;
+      const int pair = leads ? channel : channel - pairs;
+      const int partner = leads ? channel + pairs : pair;
+      const float other = unpack_pair(head[partner], type).x * (norm_weights ? norm_factor * norm_weights[partner] : 1);
+      const float turned = gain * (v[c] * cosines[pair] + (leads ? -other : other) * sines[pair]);
+      v[c] = (first + c == channel ? turned : v[c]) - offsets[c];
+    }
+    return v;
+  }
+
+  const uint16_t* head;
+  DType type;
+  const float* norm_weights;  // or null
+  float norm_factor;
+  int pairs;
+  const float* cosines;
+  const float* sines;
+  float gain;
+};
+
 // `store`, for E5M2 too.
 __device__ void store_any(void* base, int index, DType type, const Vec& v, float fp8_factor) {
   if (type != DType::e5m2) return store(base, index, type, v, fp8_factor);
@@ -60,7 +87,8 @@ __device__ void store_any(void* base, int index, DType type, const Vec& v, float
 
 // A block takes `block_tokens` tokens in turn. A head has `lanes` lanes, a power of two, of which head_size / 16 have
 // work.
-__global__ void __launch_bounds__(kMostThreads, 2)
+template <bool kPartial>
+__global__ void __launch_bounds__(kMostThreads, kPartial ? 1 : 2)
     rope_store_kernel(RopeStoreArgs args, Pages pages, int lane_shift, int block_tokens) {
   __shared__ __align__(16) float cosines[kMostTokens][kMaxPairs];
   __shared__ __align__(16) float sines[kMostTokens][kMaxPairs];
@@ -85,7 +113,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   for (int i = threadIdx.x; i < tokens << pair_shift; i += blockDim.x) {
     const int turn = i >> pair_shift;
     const int pair = i - (turn << pair_shift);
-    if (pair >= layer.head_size / 2) continue;
+    if (pair >= (kPartial ? args.rotated : layer.head_size) / 2) continue;
     if (pair == 0) slots[turn] = args.batch.slots[first_token + turn];
     const auto position = static_cast<float>(args.batch.positions[first_token + turn]);
     sincosf(position * args.frequencies[pair], &sines[turn][pair], &cosines[turn][pair]);
@@ -109,20 +137,31 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     await_previous();
     Halves x{load(args.qkv.data, from, layer.dtype), load(args.qkv.data, from + pieces, layer.dtype)};
 
+    float norm_factor = 1;
     if (args.q_norm) {
       const float squares = lane_reduce(spare_lane ? 0 : sum_of_squares(x.low) + sum_of_squares(x.high), Sum(), lanes);
       if (!is_value) {
-        const float factor = rsqrtf(squares / static_cast<float>(layer.head_size) + args.eps);
+        norm_factor = rsqrtf(squares / static_cast<float>(layer.head_size) + args.eps);
         const float* weights = is_query ? args.q_norm : args.k_norm;
         const Vec low_weights = load(weights, piece);
         const Vec high_weights = load(weights, piece + pieces);
         for (int c = 0; c < kVec; ++c) {
-          x.low[c] *= factor * low_weights[c];
-          x.high[c] *= factor * high_weights[c];
+          x.low[c] *= norm_factor * low_weights[c];
+          x.high[c] *= norm_factor * high_weights[c];
         }
       }
     }
-    if (!is_value) {
+    if (kPartial && !is_value) {
+      const PartialTurn turned{.head = static_cast<const uint16_t*>(args.qkv.data) + (from - piece) * kVec,
+                               .type = layer.dtype,
+                               .norm_weights = is_query ? args.q_norm : args.k_norm,
+                               .norm_factor = norm_factor,
+                               .pairs = args.rotated / 2,
+                               .cosines = cosines[turn],
+                               .sines = sines[turn],
+                               .gain = is_query ? args.q_gain : 1};
+      x = {turned(x.low, piece * kVec, offsets.low), turned(x.high, (piece + pieces) * kVec, offsets.high)};
+    } else if (!is_value) {
       const Vec cosine = load(cosines[turn], piece);
       const Vec sine = load(sines[turn], piece);
       for (int c = 0; c < kVec; ++c) {
@@ -161,7 +200,8 @@ void launch(const RopeStoreArgs& args, bool inputs_done, cudaStream_t stream) {
   const int64_t block_tokens = std::clamp<int64_t>(ceil_div(args.qkv.rows, 256), 1, kMostTokens);
   const Grid grid{dim3(ceil_div(args.qkv.rows, block_tokens)), threads_for(work, kMostThreads), 0,
                   kStartsEarly && inputs_done};
-  run("launching rope_store", rope_store_kernel, grid, stream, args, Pages(layer, args.cache.pages),
+  const auto kernel = args.rotated != 0 ? rope_store_kernel<true> : rope_store_kernel<false>;
+  run("launching rope_store", kernel, grid, stream, args, Pages(layer, args.cache.pages),
       std::countr_zero(static_cast<unsigned>(lanes)), static_cast<int>(block_tokens));
 }
 
