@@ -1,4 +1,5 @@
-// Times the four products of a Llama-3.1-8B layer in each FP8 format. The argument `sm80` chooses that tier.
+// Times the four products of a Llama-3.1-8B layer in each FP8 format. The argument `sm80` chooses that tier, and
+// `int8` times the W8A8 formats instead, with the rounding of their inputs.
 #include <fmt/ranges.h>
 
 #include <bit>
@@ -20,6 +21,7 @@ struct Format {
   WeightFormat weights;
   ActFormat input;
   bool parts_differ = false;  // in their scales
+  Int8Input int8_input;
 };
 
 constexpr std::array kFormats{
@@ -28,6 +30,12 @@ constexpr std::array kFormats{
     Format{"row-wise", WeightFormat::fp8_channel, {ActFormat::fp8_token}},
     Format{"block", WeightFormat::fp8_block, {ActFormat::fp8_group}},
     Format{"weights alone", WeightFormat::fp8_channel, {ActFormat::wide}},
+};
+
+constexpr std::array kInt8Formats{
+    Format{.name = "INT8 static", .weights = WeightFormat::int8, .int8_input = {Int8Input::fixed, 0.03F}},
+    Format{.name = "INT8 by token", .weights = WeightFormat::int8, .int8_input = {Int8Input::token}},
+    Format{.name = "INT8 with zero points", .weights = WeightFormat::int8, .int8_input = {Int8Input::token_range}},
 };
 
 int64_t scale_count(WeightFormat format, int64_t rows, int inputs) {
@@ -75,12 +83,24 @@ class Products {
     int64_t outputs = 0;
     for (const int rows : layer.parts) {
       const float scale = format.parts_differ ? 0.01F * static_cast<float>(1 + shard.size()) : 0.01F;
-      shard.push_back({.values = {&weights_[outputs * layer.inputs], DType::e4m3, rows, layer.inputs},
-                       .scales = std::vector(scale_count(format.weights, rows, layer.inputs), scale)});
+      const Tensor values{&weights_[outputs * layer.inputs], DType::e4m3, rows, layer.inputs};
+      if (format.weights == WeightFormat::int8) {
+        shard.push_back({.integers = {.packing = Packing::bytes,
+                                      .bits = 8,
+                                      .outputs = rows,
+                                      .codes = {values.data, DType::i32, rows, layer.inputs / 4},
+                                      .scales = {row_scales_.data(), DType::f32, rows, 1}}});
+      } else {
+        shard.push_back({values, std::vector(scale_count(format.weights, rows, layer.inputs), scale)});
+      }
       outputs += rows;
     }
-    const Choice choice = bench_.backend().select(
-        LayerDesc{.outputs = outputs, .inputs = layer.inputs, .weights = format.weights, .input = format.input});
+    const Choice choice = bench_.backend().select(LayerDesc{.outputs = outputs,
+                                                            .inputs = layer.inputs,
+                                                            .weights = format.weights,
+                                                            .input = format.input,
+                                                            .groups = {layer.inputs},
+                                                            .int8_input = format.int8_input});
     std::vector<PackedWeight> copies(std::bit_ceil<uint64_t>(ceil_div(kLeastBytes, outputs * layer.inputs)));
     for (PackedWeight& copy : copies) copy = bench_.backend().pack(choice, shard);
     return copies;
@@ -88,15 +108,16 @@ class Products {
 
   Bench& bench_;
   std::vector<std::byte> weights_;
+  std::vector<float> row_scales_ = std::vector(kMlp, 0.01F);
   Buffer wide_, fp8_, scales_, out_;
 };
 
-void run(Bench& bench) {
+void run(Bench& bench, std::span<const Format> formats) {
   const std::array layers{Layer{"qkv", kHidden, {kHidden, 1024, 1024}}, Layer{"o", kHidden, {kHidden}},
                           Layer{"gate_up", kHidden, {kMlp, kMlp}}, Layer{"down", kMlp, {kHidden}}};
   Products products(bench);
   Bench::print_token_counts();
-  for (const Format& format : kFormats) {
+  for (const Format& format : formats) {
     for (const Layer& layer : layers) {
       if (!format.parts_differ || layer.parts.size() > 1) products.time(layer, format);
     }
@@ -106,4 +127,9 @@ void run(Bench& bench) {
 }  // namespace
 }  // namespace quire
 
-int main(int argc, char** argv) { return quire::run_bench(argc, argv, quire::run); }
+int main(int argc, char** argv) {
+  const bool int8 = std::ranges::count(std::span(argv, argc), std::string_view("int8")) > 0;
+  return quire::run_bench(argc, argv, [&](quire::Bench& bench) {
+    int8 ? quire::run(bench, quire::kInt8Formats) : quire::run(bench, quire::kFormats);
+  });
+}

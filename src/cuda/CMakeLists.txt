@@ -26,9 +26,9 @@ find_path(QUIRE_CUPTI_INCLUDE cupti_activity.h REQUIRED
           HINTS ${CUDAToolkit_INCLUDE_DIRS} "${CUDAToolkit_BIN_DIR}/../extras/CUPTI/include")
 set_source_files_properties(cupti_tracer.cpp PROPERTIES COMPILE_OPTIONS "-isystem;${QUIRE_CUPTI_INCLUDE}")
 
-# The sm90 tier: Hopper's own kernels, and those of the others that gain from its FP8 conversions.
+# The sm90 tier: Hopper's own kernels, and those of the others that gain from its FP8 conversions or its early starts.
 file(GLOB sm90_sources CONFIGURE_DEPENDS sm90/*.cu)
-add_library(quire_cuda_sm90 OBJECT ${sm90_sources} common/activations.cu common/rope.cu)
+add_library(quire_cuda_sm90 OBJECT ${sm90_sources} common/activations.cu common/rope.cu int8/rounding.cu)
 set_target_properties(quire_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_compile_definitions(quire_cuda_sm90 PRIVATE QUIRE_TIER=sm90)
 target_include_directories(quire_cuda_sm90 PRIVATE "${PROJECT_BINARY_DIR}/visible/cuda")
