@@ -124,6 +124,19 @@ TEST_P(Ops, LinearGivesFloat32LogitsForAnyVocabulary) {
   }
 }
 
+// No row but the first is aligned, and there are tokens enough for cuBLASLt to take them.
+TEST_P(UntypedOps, LinearGivesTheLogitsOfGpt2sVocabulary) {
+  constexpr int kVocabulary = 50257;
+  const LinearLayer layer(backend(), random_, DType::f16, {}, {{kVocabulary}, gpu() ? 128 : 16});
+  for (const int tokens : {2, gpu() ? 260 : 3}) {
+    Device device(backend());
+    const auto [in, want] = layer.example(device, random_, tokens);
+    const Tensor out = device.output(tokens, kVocabulary, DType::f32);
+    device->linear({in, &layer.packed, out});
+    device.expect(fmt::format("{}, {} tokens", layer.name, tokens), {.values = out}, want, tolerance(DType::f32));
+  }
+}
+
 TEST_P(Ops, GatedLinear) {
   std::vector<LayerShape> shapes = {{{48, 48}, 80, true, {1, 21}, true}, {{144, 144}, 64, false, {6}, true}};
   if (gpu()) shapes.push_back({{528, 528}, 320, false, {1, 67, 300}, true});

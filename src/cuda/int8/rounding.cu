@@ -43,7 +43,9 @@ __global__ void __launch_bounds__(kMaxThreads) round_kernel(Rounding args) {
 
   bool nan = false;
   for (int i = threadIdx.x; i < args.depth / kVec; i += blockDim.x) {
-    const Vec v = i >= vecs ? Vec{} : args.order ? gather(row, args.order + i * kVec, type) : load(row, i, type);
+    const Vec v = i >= vecs    ? Vec{}
+                  : args.order ? gather(row, args.order + int64_t{i} * kVec, type)
+                               : load(row, i, type);
     uint32_t words[2] = {};
 #pragma unroll
     for (int c = 0; c < kVec; ++c) {

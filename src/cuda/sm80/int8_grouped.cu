@@ -18,14 +18,13 @@ struct alignas(16) GroupPair {
 
 // Runs of padding add exactly 0, and take the last group.
 __global__ void __launch_bounds__(Tile::kThreads, 2)
-    int8_grouped_kernel(const __grid_constant__ Int8Product product, const Int8Group* table, int group_shift,
-                        int last_group) {
+    int8_grouped_kernel(const __grid_constant__ Int8Product product, Int8Groups all, int group_shift) {
   extern __shared__ __align__(128) uint4 stages[];
   const Tile tile(product, stages);
   const int output = tile.output(0);
   const auto load_groups = [&](int step, int run) {
-    const int group = min((step * kInt8Step + run * kInt8Run) >> group_shift, last_group);
-    return reinterpret_cast<const GroupPair*>(table + int64_t{group} * product.outputs)[tile.pair_of(output)];
+    const int group = min((step * kInt8Step + run * kInt8Run) >> group_shift, all.count - 1);
+    return reinterpret_cast<const GroupPair*>(all.table + int64_t{group} * product.outputs)[tile.pair_of(output)];
   };
   GroupPair groups[kInt8Runs];  // loaded a step ahead
 #pragma unroll
@@ -77,7 +76,7 @@ void launch(const Int8Product& product, const Int8Groups& groups, cudaStream_t s
   const int shift = std::countr_zero(std::bit_ceil(static_cast<unsigned>(groups.size)));
   allow_shared_bytes<int8_grouped_kernel, Tile::kSharedBytes>();
   run("multiplying INT8 matrices", int8_grouped_kernel, {Tile::blocks(product), Tile::kThreads, Tile::kSharedBytes},
-      stream, product, groups.table, shift, groups.count - 1);
+      stream, product, groups, shift);
 }
 
 }  // namespace quire::cuda::sm80

@@ -64,7 +64,10 @@ __global__ void __launch_bounds__(S::kThreads, 1)
       __builtin_assume(params.chunks > 0);  // a path around the loop would make the assembler await every product
       consumer.add_chunks(sums, 0, params.chunks, [&](uint32_t a, uint32_t b) { multiply_bytes(sums, a, b); });
 #pragma unroll
-      for (int i = 0; i < 4 * Consumer::kGroups; ++i) floats[i / 4][i % 4] = static_cast<float>(sums[i / 4][i % 4]);
+      for (int i = 0; i < Consumer::kGroups; ++i) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) floats[i][j] = static_cast<float>(sums[i][j]);
+      }
     });
   });
 }
