@@ -1,20 +1,17 @@
-"""Mixtures of experts against Transformers. A GPU must refuse them."""
+"""Mixtures of experts against Transformers. A GPU runs all but the float32 cases."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from accuracy_reference import Reference, load_pretrained, round_fp8
+from accuracy_reference import DEVICE, Reference, load_pretrained, round_fp8
 from accuracy_runs import measure
 from safetensors.torch import load_file
 from support import fp8_checkpoints, integer_checkpoints
 from support.roundings import FP8_CACHE, SHORT_WINDOW
 from support.tiny_models import COMMON, TinyModel, random_model
 from transformers import AutoConfig, AutoModelForCausalLM
-
-on_cpu = pytest.mark.skipif(os.environ.get("QUIRE_TEST_DEVICE", "cpu") != "cpu", reason="a GPU refuses experts")
 
 
 def named(architecture, model_type, **keys):
@@ -53,7 +50,6 @@ def reference(quire, model):
     return Reference(load_pretrained(folder), quire.windows(folder))
 
 
-@on_cpu
 @pytest.mark.parametrize("name", CONFIGS)
 def test_float32_matches_transformers_under_either_names(quire, name):
     stacked, model = random_model(CONFIGS[name]), published(quire, name)
@@ -63,7 +59,6 @@ def test_float32_matches_transformers_under_either_names(quire, name):
     np.testing.assert_allclose(quire.logits(quire.save(stacked), path="decode"), expected, atol=2e-4)
 
 
-@on_cpu
 @pytest.mark.parametrize("name", ["mixtral", "granite"])
 def test_quantizers_give_any_family_a_module_for_each_expert(quire, name):
     stacked, model = random_model(CONFIGS[name]), published(quire, name)
@@ -75,41 +70,64 @@ def test_quantizers_give_any_family_a_module_for_each_expert(quire, name):
             tensors |= zip(
                 (f"{parent}.{expert}.{part}_proj.weight" for part in parts), matrix.chunk(len(parts)), strict=True
             )
-    np.testing.assert_array_equal(
-        quire.logits(quire.save(TinyModel(model.config, tensors))), quire.logits(quire.save(model))
-    )
+    apart, whole = (quire.save(each) for each in (TinyModel(model.config, tensors), model))
+    np.testing.assert_array_equal(quire.logits(apart, dtype="bfloat16"), quire.logits(whole, dtype="bfloat16"))
 
 
-@on_cpu
-@pytest.mark.parametrize("name", ["qwen2", "granite"])
-def test_16_bits_lose_no_more_than_in_transformers(quire, name):
-    folder = quire.save(random_model(CONFIGS[name]))
-    model, windows = load_pretrained(folder), quire.windows(folder)
-    exact = Reference(model, windows)
-    narrow = load_pretrained(folder)
-    for parameter in narrow.parameters():  # not the buffers, which hold RoPE's frequencies
+@torch.no_grad()
+def run_in_bfloat16(model, windows):
+    for parameter in model.parameters():  # not the buffers, which hold RoPE's frequencies
         parameter.data = parameter.data.bfloat16()
-    with torch.no_grad():
-        theirs = torch.cat([narrow(torch.tensor([window[:-1]])).logits[0] for window in windows]).float().numpy()
+    inputs = [torch.tensor([window[:-1]], device=DEVICE) for window in windows]
+    return torch.cat([model(ids).logits[0] for ids in inputs]).float().cpu().numpy()
+
+
+def assert_loses_no_more_than_in_bfloat16(quire, folder, exact, model):
+    """`model` is what Transformers runs in place of the folder's. A rounding changes the picks of a few tokens, which
+    would decide a mean and move the rest of a long window. So this compares the KL's upper quartile, in short ones."""
+    quire.window = SHORT_WINDOW
+    p = reference(quire, exact)[:].log_softmax(-1).cpu()
+
+    def usual_kl(logits):
+        return (p.exp() * (p - torch.as_tensor(logits).log_softmax(-1))).sum(-1).quantile(0.75)
+
+    theirs = usual_kl(run_in_bfloat16(model, quire.windows(folder)))
+    for path in ("prefill", "decode"):
+        assert usual_kl(quire.logits(folder, dtype="bfloat16", path=path)) <= 1.5 * theirs, path
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_16_bits_lose_no_more_than_in_transformers(quire, name):
+    model = random_model(CONFIGS[name])
+    folder = quire.save(model)
+    assert_loses_no_more_than_in_bfloat16(quire, folder, model, load_pretrained(folder))
+
+
+@pytest.mark.parametrize("name", ["qwen2", "granite"])
+def test_16_bits_on_the_cpu_hold_the_mean_and_give_the_same_bits_by_either_path(quire, name):
+    if quire.device != "cpu":
+        pytest.skip("a GPU's sums depend on the batch")
+    folder = quire.save(random_model(CONFIGS[name]))
+    exact = Reference(load_pretrained(folder), quire.windows(folder))
+    theirs = run_in_bfloat16(load_pretrained(folder), quire.windows(folder))
     assert measure(exact, quire.logits(folder, dtype="bfloat16")).kl <= 1.5 * measure(exact, theirs).kl
     prefill, decode = (quire.logits(folder, *FP8_CACHE, dtype="bfloat16", path=path) for path in ("prefill", "decode"))
     np.testing.assert_array_equal(prefill, decode)
 
 
 def with_roundings(quire, model, rounding_of):
-    """The reference, with `rounding_of(module)` applied to the input of each module for which it is not None."""
-    folder = quire.save(model)
-    loaded = load_pretrained(folder)
+    """Transformers' model, with `rounding_of(module)` applied to the input of each module for which it is not None."""
+    loaded = load_pretrained(quire.save(model))
 
     def rounded(module, x):
-        return (rounding_of(module) or (lambda x: x))(x)
+        return (rounding_of(module) or (lambda x: x))(x.float()).to(x.dtype)
 
     def experts_forward(name, experts):
         def forward(x, picks, weights):
             gate, up = torch.einsum("th,eoh->eto", rounded(f"{name}.0.up_proj", x), experts.gate_up_proj).chunk(2, -1)
             hidden = rounded(f"{name}.0.down_proj", torch.nn.functional.silu(gate) * up)
             each = torch.einsum("etw,ehw->teh", hidden, experts.down_proj)
-            return (each[torch.arange(len(x))[:, None], picks] * weights[..., None]).sum(1)
+            return (each.take_along_dim(picks[..., None], 1) * weights[..., None]).sum(1).to(x.dtype)
 
         return forward
 
@@ -118,7 +136,7 @@ def with_roundings(quire, model, rounding_of):
             module.forward = experts_forward(name, module)
         elif name.endswith("_proj"):
             module.register_forward_pre_hook(lambda _, inputs, name=name: rounded(name, inputs[0]))
-    return Reference(loaded, quire.windows(folder))
+    return loaded
 
 
 def fp8(dialect, weights, inputs):
@@ -144,34 +162,42 @@ FORMATS = {
 }
 
 
-@on_cpu
 @pytest.mark.parametrize("case", FORMATS)
 def test_quantized_experts_match_the_reference(quire, case):
     write, logged = FORMATS[case]
     quantized = write(published(quire, "qwen2"))
     quire.window = SHORT_WINDOW
-    logits = quire.logits(quire.save(quantized.stored))
+    folder = quire.save(quantized.stored)
+    logits = quire.logits(folder)
     assert any("experts.gate_proj+up_proj" in line and logged in line for line in quire.log.splitlines()), quire.log
     exact = reference(quire, quantized.dequantized)
     if quantized.roundings:  # only a near-tie can round another way
-        rounded = with_roundings(quire, quantized.dequantized, quantized.roundings.get)
+        rounded = Reference(
+            with_roundings(quire, quantized.dequantized, quantized.roundings.get), quire.windows(folder)
+        )
         assert measure(rounded, logits).kl <= 0.1 * measure(exact, rounded).kl
     else:
         np.testing.assert_allclose(logits, exact[:].cpu(), atol=2e-4)
 
 
-@on_cpu
+@pytest.mark.parametrize("case", FORMATS)
+def test_quantized_experts_in_16_bits_lose_no_more_than_in_transformers(quire, case):
+    quantized = FORMATS[case][0](published(quire, "qwen2"))
+    theirs = with_roundings(quire, quantized.dequantized, quantized.roundings.get)
+    assert_loses_no_more_than_in_bfloat16(quire, quire.save(quantized.stored), quantized.dequantized, theirs)
+
+
 def test_stacked_experts_are_quantized_at_load_and_the_router_is_not(quire):
     model = random_model(CONFIGS["granite"])
     quire.window = SHORT_WINDOW
     names = [name for name in model.tensors if "_proj" in name]
     narrow = model.changed(tensors={name: round_fp8(model.tensors[name].float()) for name in names})
-    rounded = with_roundings(quire, narrow, lambda _: round_fp8)
-    logits = quire.logits(quire.save(model), "--quantization", "fp8")
+    folder = quire.save(model)
+    rounded = Reference(with_roundings(quire, narrow, lambda _: round_fp8), quire.windows(folder))
+    logits = quire.logits(folder, "--quantization", "fp8")
     assert measure(rounded, logits).kl <= 0.1 * measure(reference(quire, model), rounded).kl
 
 
-@on_cpu
 def test_a_quantized_router_is_dequantized(quire):
     quantized = FORMATS["fp8 channel"][0](published(quire, "qwen3"))
     router = "model.layers.1.mlp.gate.weight"
@@ -182,23 +208,14 @@ def test_a_quantized_router_is_dequantized(quire):
     np.testing.assert_allclose(logits, expected[:].cpu(), atol=2e-4)
 
 
-@on_cpu
 @pytest.mark.parametrize("name", ["mixtral", "qwen2", "granite"])
 def test_inspect_and_random_weights_need_only_the_config(quire, name):
     folder = quire.save(random_model(CONFIGS[name]))
     (folder / "model.safetensors").unlink()
     quire.inspect(folder)
-    assert np.isfinite(quire.logits(folder, "--load-format", "dummy")).all()
+    assert np.isfinite(quire.logits(folder, "--load-format", "dummy", dtype="bfloat16")).all()
 
 
-def test_only_a_gpu_refuses(quire):
-    status = quire.run(quire.save(random_model(QWEN3)), dtype="bfloat16")
-    assert (status, "a mixture of experts, for which" in quire.log) == (
-        (0, False) if quire.device == "cpu" else (1, True)
-    )
-
-
-@on_cpu
 def test_what_cannot_run_is_refused_by_name(quire):
     model = published(quire, "qwen3")
     expert = "model.layers.1.mlp.experts.5.down_proj.weight"
@@ -211,4 +228,4 @@ def test_what_cannot_run_is_refused_by_name(quire):
         ({}, {expert: torch.zeros(256, 80)}, "but config.json implies [256, 160]"),
         ({}, {expert.replace(".5.", ".6."): torch.zeros(256, 160)}, "experts.6.down_proj.weight, which"),
     ]:
-        assert message in quire.refusal(quire.save(model.changed(config, tensors)))
+        assert message in quire.refusal(quire.save(model.changed(config, tensors)), dtype="bfloat16")

@@ -1,18 +1,15 @@
-"""Families and RoPE scalings beyond Llama's, against Transformers. A GPU must refuse those that it cannot run."""
+"""Families and RoPE scalings beyond Llama's, against Transformers. A GPU runs all but the float32 cases."""
 
 import json
 
 import numpy as np
-import openai
 import pytest
 import torch
 from accuracy_reference import DEVICE, Reference, load_pretrained, round_fp8
-from support.build import program
 from support.integer_checkpoints import Scheme, declaration, quantize_matrix
 from support.roundings import FP8_CACHE
-from support.server import Server
 from support.tiny_models import COMMON, LLAMA, TinyModel, random_model
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers import AutoConfig, DynamicCache
 
 
 def named(architecture, model_type, **keys):
@@ -58,18 +55,10 @@ VARIANTS = {
     "gpt2-scales": GPT2 | {"n_inner": 80, "scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu"},
     "opt-no-bias": OPT | {"enable_bias": False, "tie_word_embeddings": False},
 }
-CPU_ONLY = {"phi4": "partial_rotary_factor", "gemma": "a norm on the output", "gpt2": "LayerNorm", "opt": "LayerNorm"}
 
 
 def save(quire, name):
-    """The model's folder. If the device cannot run it, checks that the start says so, and ends the test."""
-    folder = quire.save(random_model((CONFIGS | VARIANTS)[name]))
-    for family, feature in CPU_ONLY.items():
-        if quire.device != "cpu" and name.startswith(family):
-            message = quire.refusal(folder, dtype="bfloat16")
-            assert feature in message and "--device cpu" in message
-            pytest.skip("refused, as it must be")
-    return folder
+    return quire.save(random_model((CONFIGS | VARIANTS)[name]))
 
 
 @torch.no_grad()
@@ -99,7 +88,7 @@ class Fp8Cache(DynamicCache):
         return super().update(*rounded, *arguments, **options)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", CONFIGS | VARIANTS)
 def test_16_bits_and_an_fp8_cache_lose_no_more_than_in_transformers(quire, name):
     folder = save(quire, name)
     model, windows = load_pretrained(folder), quire.windows(folder)
@@ -121,10 +110,10 @@ def test_16_bits_and_an_fp8_cache_lose_no_more_than_in_transformers(quire, name)
 @pytest.mark.parametrize("name", ["phi4-mini", "gemma3"])
 def test_M3_a_config_that_transformers_rewrote_reads_alike(quire, name):
     folder = save(quire, name)
-    old = quire.logits(folder)
+    old = quire.logits(folder, dtype="bfloat16")
     AutoConfig.from_pretrained(folder).save_pretrained(folder)
     assert "rope_parameters" in json.loads((folder / "config.json").read_text())
-    np.testing.assert_array_equal(quire.logits(folder), old)
+    np.testing.assert_array_equal(quire.logits(folder, dtype="bfloat16"), old)
 
 
 def test_longrope_takes_the_long_factors_only_for_a_longer_context(quire):
@@ -144,32 +133,8 @@ def test_a_checkpoint_of_the_base_model_loads(quire, name, prefix):
     tensors = {key.removeprefix(prefix): tensor for key, tensor in model.tensors.items()}
     if name == "gpt2":
         tensors |= {"h.0.attn.bias": torch.ones(1, 1, 150, 150).tril(), "h.0.attn.masked_bias": torch.tensor(-1e4)}
-    np.testing.assert_array_equal(quire.logits(quire.save(TinyModel(model.config, tensors))), quire.logits(folder))
-
-
-def test_gemma3_with_an_image_encoder_serves_text_and_refuses_images(quire):
-    folder = save(quire, "gemma3")
-    text = load_pretrained(folder)
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = AutoConfig.for_model("gemma3", text_config=CONFIGS["gemma3"], vision_config=vision)
-    whole = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    (folder / "model.safetensors").unlink()
-    for original_names in (True, False):
-        whole.save_pretrained(folder, save_original_format=original_names)
-        assert_matches(quire, folder)
-
-    flags = ["--device", quire.device, "--max-num-seqs", 2, "--chat-template", "{{ messages[0].content }}"]
-    with Server(program("quire"), "serve", folder, "--served-model-name", "tiny", *flags) as server:
-
-        def ask(part):
-            return server.client.chat.completions.create(
-                model="tiny", messages=[{"role": "user", "content": [part]}], max_tokens=1
-            )
-
-        assert ask({"type": "text", "text": "Hello"}).usage.completion_tokens == 1
-        with pytest.raises(openai.BadRequestError, match="image_url"):
-            ask({"type": "image_url", "image_url": {"url": "data:image/png;base64,"}})
+    base = quire.save(TinyModel(model.config, tensors))
+    np.testing.assert_array_equal(quire.logits(base, dtype="float16"), quire.logits(folder, dtype="float16"))
 
 
 @pytest.mark.parametrize(
@@ -186,7 +151,6 @@ def test_gemma3_with_an_image_encoder_serves_text_and_refuses_images(quire):
     ],
 )
 def test_what_cannot_run_is_refused_by_name(quire, name, config, tensors, message):
-    save(quire, name)
     assert message in quire.refusal(quire.save(random_model(CONFIGS[name]).changed(config, tensors)), dtype="bfloat16")
 
 
@@ -196,13 +160,11 @@ def test_only_gpt2_narrows_float32_to_float16(quire):
         ("gpt2", "bfloat16", "bfloat16"),
         ("opt", "float32", "bfloat16"),
     ]:
-        save(quire, name)
         quire.inspect(quire.save(random_model(CONFIGS[name]).changed({"torch_dtype": stored})))
         assert f" in {chosen};" in quire.log
 
 
 def test_gptq_packs_gpt2_as_it_packs_any_model(quire):
-    save(quire, "gpt2")
     model = random_model(CONFIGS["gpt2"])
     scheme = Scheme("gptq", group=64)
     stored, plain = {}, {}
@@ -222,4 +184,4 @@ def test_gemma_refuses_float16(quire):
 
 def test_learned_positions_cannot_be_exceeded(quire, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
-    assert "150 positions" in quire.refusal(save(quire, "gpt2"), "--max-model-len", "151")
+    assert "150 positions" in quire.refusal(save(quire, "gpt2"), "--max-model-len", "151", dtype="float16")

@@ -1,7 +1,6 @@
-"""Each integer format against Transformers on the dequantized weights. A GPU must refuse them."""
+"""Each integer format against Transformers on the dequantized weights. A GPU runs all but the float32 cases."""
 
 import json
-import os
 from dataclasses import replace
 from functools import cache
 
@@ -13,8 +12,6 @@ from accuracy_runs import measure
 from support.integer_checkpoints import Scheme, pack, quantize
 from support.roundings import SHORT_WINDOW
 from support.tiny_models import tiny_model
-
-on_cpu = pytest.mark.skipif(os.environ.get("QUIRE_TEST_DEVICE", "cpu") != "cpu", reason="a GPU refuses integers")
 
 GPTQ = Scheme("gptq", group=128)
 ORDERED = Scheme("gptq", group=32, symmetric=False, order=1)
@@ -56,7 +53,7 @@ def checkpoint(case):
     return quantize(model(), scheme, **options)
 
 
-def references(quire, quantized, dtype):
+def references(quire, quantized, dtype, narrow_weights=False):
     """Transformers in float32 on the dequantized weights, without and with the roundings that Quire is to make."""
     folder = quire.save(quantized.dequantized)
     emulation = Emulation.load(folder)
@@ -65,6 +62,8 @@ def references(quire, quantized, dtype):
     for name, module in emulation.model.named_modules():
         if rounding := quantized.roundings.get(name):
             module.register_forward_pre_hook(lambda _, inputs, rounding=rounding: rounding(inputs[0]))
+        elif narrow_weights and isinstance(module, torch.nn.Linear):
+            module.weight.copy_(module.weight.to(getattr(torch, dtype)))
     return exact, Reference(emulation.model, quire.windows(folder))
 
 
@@ -73,7 +72,6 @@ def test_words_are_those_that_the_formats_define():
     assert checkpoint("gptq").stored.tensors[f"{UP}.qzeros"].unique().item() == 0x77777777
 
 
-@on_cpu
 @pytest.mark.parametrize("case", CASES)
 def test_float32_matches_the_reference(quire, case):
     quantized = checkpoint(case)
@@ -89,20 +87,20 @@ def test_float32_matches_the_reference(quire, case):
         np.testing.assert_allclose(logits, exact[:].cpu(), atol=2e-4)
 
 
-@on_cpu
-@pytest.mark.parametrize(
-    ("case", "dtype"), [("gptq ordered", "bfloat16"), ("awq", "float16"), ("w8a8 token zeros", "bfloat16")]
-)
-def test_16_bits_lose_no_more_than_rounding(quire, case, dtype):
-    quantized = checkpoint(case)
+@pytest.mark.parametrize("case", CASES)
+def test_16_bits_lose_no_more_than_rounding(quire, case):
+    quantized, logged = checkpoint(case), CASES[case][-1]
+    dtype = "float16" if case in ("awq", "gptq v2", "w8a8 static") else "bfloat16"
     folder = quire.save(quantized.stored)
-    exact, rounded = references(quire, quantized, dtype)
+    # A GPU's tensor cores take the weights in the model's type, as any device takes those that are dequantized.
+    exact, rounded = references(quire, quantized, dtype, quire.device != "cpu" or "dequantized" in logged)
     prefill, decode = (quire.logits(folder, dtype=dtype, path=path) for path in ("prefill", "decode"))
-    np.testing.assert_array_equal(prefill, decode)
-    assert measure(exact, prefill).kl <= 1.5 * measure(exact, rounded).kl
+    assert logged in quire.log
+    if quire.device == "cpu":
+        np.testing.assert_array_equal(prefill, decode)
+    assert max(measure(exact, prefill).kl, measure(exact, decode).kl) <= 1.5 * measure(exact, rounded).kl
 
 
-@on_cpu
 @pytest.mark.parametrize("case", ["gptq ordered", "awq", "w4a16 ordered", "w8a8 static zeros", "unequal bits"])
 def test_inspect_and_random_weights_take_the_declared_format(quire, case):
     folder = quire.save(checkpoint(case).stored)
@@ -114,18 +112,13 @@ def test_inspect_and_random_weights_take_the_declared_format(quire, case):
     assert np.isfinite(quire.logits(folder, "--load-format", "dummy", dtype="float16")).all()
 
 
-@on_cpu
 def test_autogptq_has_its_own_file_and_a_bias_for_every_module(quire):
     stored = checkpoint("gptq").stored
     old = stored.changed({"quantization_config": None}, {f"{UP}.bias": torch.zeros(336).half(), f"{UP}.g_idx": None})
     folder = quire.save(old)
     (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 128}))
-    np.testing.assert_array_equal(quire.logits(folder, "-q", "gptq_marlin"), quire.logits(quire.save(stored)))
-
-
-def test_only_a_gpu_refuses(quire):
-    status = quire.run(quire.save(checkpoint("awq").stored), dtype="float16")
-    assert (status, "--device cpu runs them" in quire.log) == ((0, False) if quire.device == "cpu" else (1, True))
+    expected = quire.logits(quire.save(stored), dtype="float16")
+    np.testing.assert_array_equal(quire.logits(folder, "-q", "gptq_marlin", dtype="float16"), expected)
 
 
 UP = "model.layers.1.mlp.up_proj"
@@ -154,11 +147,12 @@ FAULTS = {
 }
 
 
-@on_cpu
 @pytest.mark.parametrize("fault", FAULTS)
 def test_tensors_that_contradict_the_format_are_refused_by_name(quire, fault):
     case, end, tensor, said = FAULTS[fault]
-    message = quire.refusal(quire.save(checkpoint(case).stored.changed(tensors={f"{UP}.{end}": tensor})))
+    message = quire.refusal(
+        quire.save(checkpoint(case).stored.changed(tensors={f"{UP}.{end}": tensor})), dtype="float16"
+    )
     assert f"{UP}.{end}" in message and said in message
 
 

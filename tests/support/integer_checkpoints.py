@@ -102,7 +102,8 @@ def input_rounding(inputs, modules):
         else:
             low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
             if inputs.startswith("static"):
-                low, high = (pick(s * (q - z.float()) for s, z in ranges) for pick, q in ((min, -128), (max, 127)))
+                ends = ((min, -128), (max, 127))
+                low, high = (pick(s * (q - z.float()) for s, z in ranges).to(x.device) for pick, q in ends)
             scale = (high - low) / 255
             zero = (-128 - low / scale).round()
         return (((x / scale).round() + zero).clamp(-128, 127) - zero) * scale
