@@ -1,5 +1,5 @@
 #include "cuda/sm90/any_width.cuh"
-#include "cuda/sm90/int8_pipeline.cuh"
+#include "cuda/sm90/dense_pipeline.cuh"
 #include "cuda/sm90/int8_product.h"
 
 namespace quire::cuda::sm90 {
