@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from accuracy_attention import AttentionRounding, key_offsets
+from accuracy_experts import separate_experts, usual_name
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from torch import Tensor, nn
@@ -76,6 +77,20 @@ def by_block(weight: Tensor, scale: Tensor) -> bool:
     return scale.dim() == 2 and len(scale) < len(weight)
 
 
+def widen_4_bits(tensors: dict[str, Tensor], module: str, awq: bool) -> None:
+    """Replaces a module's AWQ or GPTQ (v1) tensors with its weight."""
+    shifts = 4 * torch.tensor([0, 4, 1, 5, 2, 6, 3, 7] if awq else range(8), device=DEVICE)
+
+    def unpack(words: Tensor) -> Tensor:
+        return (words[..., None] >> shifts & 15).flatten(1)
+
+    words, zero_words, scales = (tensors.pop(f"{module}.{end}") for end in ("qweight", "qzeros", "scales"))
+    codes = unpack(words) if awq else unpack(words.T).T  # [inputs, outputs]
+    zeros = unpack(zero_words if awq else zero_words + 0x11111111)
+    groups = tensors.pop(f"{module}.g_idx", torch.arange(len(codes), device=DEVICE) * len(scales) // len(codes))
+    tensors[f"{module}.weight"] = ((codes - zeros[groups]) * scales[groups]).T.contiguous()
+
+
 def attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **options: Any
 ) -> tuple[Tensor, None]:
@@ -94,7 +109,7 @@ AttentionInterface.register("with_roundings", attention)
 
 @dataclass
 class Emulation:
-    """A 16-bit checkpoint, or an FP8 one with FP8 inputs, with its weights widened to float32."""
+    """A checkpoint in 16 bits, FP8 with FP8 inputs, AWQ or 4-bit GPTQ, with its weights widened to float32."""
 
     model: nn.Module
     scales: dict[str, Tensor]
@@ -102,14 +117,18 @@ class Emulation:
     @classmethod
     def load(cls, folder: Path) -> "Emulation":
         config = json.loads((folder / "config.json").read_text())
-        config.pop("quantization_config", None)
+        awq = config.pop("quantization_config", {}).get("quant_method") == "awq"
         with torch.device(DEVICE):
             model = AutoModelForCausalLM.from_config(
                 AutoConfig.for_model(**config), dtype=torch.float32, attn_implementation="with_roundings"
             )
+        separate_experts(model)
         tensors: dict[str, Tensor] = {}
         for file in folder.glob("*.safetensors"):
-            tensors |= {name: tensor.float() for name, tensor in load_file(file, DEVICE).items()}
+            for name, tensor in load_file(file, DEVICE).items():
+                tensors[usual_name(name)] = tensor.float() if tensor.is_floating_point() else tensor
+        for name in [name for name in tensors if name.endswith(".qweight")]:
+            widen_4_bits(tensors, name.removesuffix(".qweight"), awq)
         scales = {name.removesuffix("_inv"): tensors.pop(name) for name in list(tensors) if "_scale" in name}
         for name, scale in scales.items():
             if name.endswith(".weight_scale"):
@@ -144,6 +163,9 @@ class Emulation:
             elif name.endswith("self_attn"):
                 module.rounding = AttentionRounding(getattr(torch, dtype), getattr(torch, dtype))
                 layers[name] = module
+            elif hasattr(module, "experts"):
+                round_input(module, narrow)
+                round_output(module)
             elif isinstance(module, nn.Linear):
                 if quantize:
                     module.weight.copy_(round_fp8(module.weight))

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from accuracy_experts import range_of_use
 from accuracy_reference import Emulation, Reference, read_windows
 from accuracy_runs import Distance, Run, add_arguments, measure, run_all
 from tokenizers import Tokenizer
@@ -31,6 +32,8 @@ def check(args: argparse.Namespace) -> bool:
         windows = read_windows(folder, args.text, args.window, args.max_tokens)
         emulation = Emulation.load(folder)
         exact = Reference(emulation.model, windows)
+        if use := range_of_use(emulation.model):
+            print("Experts have {:.2f} to {:.2f} even shares of the tokens".format(*use))
         emulation.add_roundings(args.dtype, args.kv_cache_dtype == "fp8", quantize=bool(args.quantization))
         rounded = measure(exact, Reference(emulation.model, windows))
         floors[folder] = rounded.kl
@@ -55,7 +58,7 @@ def check(args: argparse.Namespace) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a folder with 16-bit weights, or FP8 by tensor, channel or block")
+    parser.add_argument("model", type=Path, help="a folder with 16-bit, FP8 or 4-bit AWQ or GPTQ weights")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (random words)")
     parser.add_argument("--kv-cache-dtype", choices=["fp8", "16-bit"], default="fp8", help="(%(default)s)")
     parser.add_argument("--quantization", choices=["fp8"], help="for a 16-bit checkpoint")

@@ -36,7 +36,6 @@ from reproduce_report import write_report
 
 HERE = Path(__file__).resolve().parent
 OPENING = Workload(clients=1, rounds=1, prompt=1000, output=32)
-ROOM = 20e9  # bytes of disk for the largest checkpoint
 
 
 @dataclass
@@ -50,13 +49,13 @@ class Engine:
         self.build = " ".join([hashlib.sha256(Path(program).read_bytes()).hexdigest()[:8], *self.command[1:]])
 
 
-def make_checkpoint(args: argparse.Namespace, config: str, *flags: str) -> Path:
+def make_checkpoint(args: argparse.Namespace, config: str, room: float, *flags: str) -> Path:
     """Made once for each config and writer. If the disk is short, the others that were made go first."""
     recipe = (args.configs / config / "config.json").read_bytes() + (HERE / "make_checkpoint.py").read_bytes()
     folder = args.work / f"{config}{''.join(flags)}-{hashlib.sha256(recipe).hexdigest()[:8]}"
     if not (folder / "made").exists():
         for other in list(args.work.glob("*/made")):
-            if shutil.disk_usage(args.work).free < ROOM:
+            if shutil.disk_usage(args.work).free < room:
                 shutil.rmtree(other.parent)
         subprocess.run([sys.executable, HERE / "make_checkpoint.py", args.configs / config, folder, *flags], check=True)
         (folder / "made").touch()
@@ -121,10 +120,11 @@ class Trial:
             return [program, "-m", self.args.gguf, *usual.split(), *flags]
         if not self.shape.config:
             return [program, "serve", self.args.cpu_model, "--device", "cpu", "--dtype", "bfloat16", *flags]
-        model = str(make_checkpoint(self.args, self.shape.config))
+        model = str(make_checkpoint(self.args, self.shape.config, self.shape.room))
         command = [program, "serve", model, "--max-model-len", "20000", *self.shape.flags]
         if self.engine.name == VLLM:
             command = ["env", "VLLM_USE_RUST_FRONTEND=1", *command, "--gpu-memory-utilization", "0.92"]
+            command += ["--dtype", "bfloat16"]  # in float16 its attention fails with an FP8 cache
         return command + flags
 
     def measure(self, server: Server, job: str, seed: str) -> dict[str, float]:
@@ -152,16 +152,19 @@ class Trial:
     def check_accuracy(self) -> None:
         assert self.shape.config
         program, *flags = self.engine.command
-        model = make_checkpoint(self.args, self.shape.config, "--layers=4")
+        model = make_checkpoint(self.args, self.shape.config, self.shape.room / 2, "--layers=4")
         command = [sys.executable, str(HERE / "accuracy_shape.py"), str(model), "--quire", program]
-        command += ["--kv-cache-dtype", "fp8" if "fp8" in self.shape.flags else "16-bit"]
+        command += ["--kv-cache-dtype", "fp8" if "fp8" in self.shape.flags else "16-bit", "--dtype", self.shape.dtype]
         command += [f"--flags={shlex.join([*self.shape.flags, *flags])}"]
         result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         self.log.write_text(result.stdout)
         ratios = re.findall(r"(?m)^(\S+) .*% +(\S+)  (?:ok|FAILED)$", result.stdout)
         if len(ratios) != 4:
             raise RuntimeError("the check gave no figure for some path")
-        self.record(ACCURACY, {"passed": result.returncode == 0, "kl_ratios": {k: float(v) for k, v in ratios}})
+        figures: Record = {"passed": result.returncode == 0, "kl_ratios": {k: float(v) for k, v in ratios}}
+        if use := re.search(r"Experts have (.*) even shares", result.stdout):
+            figures["expert_use"] = use[1]
+        self.record(ACCURACY, figures)
 
     def run(self, jobs: list[str]) -> None:
         if workloads := [job for job in jobs if job in TIMED and self.missing(job)]:

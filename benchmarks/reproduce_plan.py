@@ -28,6 +28,10 @@ class Shape:
     rival: str | None = VLLM
     other_jobs: tuple[str, ...] = (ACCURACY,)
     floors: dict[str, float] = field(default_factory=dict)  # on FLOOR_CARD: tokens a second, or ms to a first token
+    enough_of_floor: float = 0.9  # meets a target too
+    max_launch_s: float | None = None
+    dtype: str = "bfloat16"  # what Quire takes from the config
+    room: float = 20e9  # bytes of disk for the checkpoint
 
     @property
     def jobs(self) -> list[str]:
@@ -36,7 +40,6 @@ class Shape:
 
 # Floors are calculated for kernels back to back, at 4.40 TB/s and 1,280 TFLOP/s of FP8, with no other cost.
 FLOOR_CARD = "NVIDIA H200"
-ENOUGH_OF_FLOOR = 0.9
 MAX_TAIL_RATIO = 1.1  # of the p99 gap and the p99 time to first token
 LAUNCH_TARGET = 15
 MAX_HOST_GB = 1
@@ -48,6 +51,13 @@ LLAMA = "llama-3.1-8b-instruct"
 MAIN_TARGETS = {"single": 1.4, "first-token": 1.2, "few": 1.4, "chat": 1.25, "full": 1.25, "short": 1.25}
 MAIN_TARGETS |= {"long": 1.1, "prefix": 2.5, "odd": 1.25}
 UNTARGETED: dict[str, float | None] = {"single": None, "chat": None}
+
+
+def deployed(title: str, config: str, ratios: tuple[float, float, float], **more: Any) -> Shape:
+    targets = dict(zip(("single", "few", "chat"), ratios, strict=True))
+    return Shape(f"{title}, FP8 cache", config, targets, FP8_CACHE, enough_of_floor=0.85, max_launch_s=15, **more)
+
+
 SHAPES = {
     "fp8": Shape(
         "Llama-3.1-8B, FP8 by tensor, FP8 cache",
@@ -69,6 +79,18 @@ SHAPES = {
     "qwen": Shape("Qwen3-0.6B, BF16", "qwen3-0.6b", UNTARGETED),
     "row": Shape("Llama-3.1-8B, FP8 by channel and token, FP8 cache", f"{LLAMA}-fp8-row", UNTARGETED, FP8_CACHE),
     "block": Shape("Llama-3.1-8B, FP8 by block and group, FP8 cache", f"{LLAMA}-fp8-block", UNTARGETED, FP8_CACHE),
+    # The floors of mixtures count the experts that random picks would reach.
+    "moe": deployed(
+        "Qwen3-30B-A3B, GPTQ", "qwen3-30b-a3b-gptq-int4", (2, 1.5, 1.2), dtype="float16", floors={"single": 2075}
+    ),
+    "awq": deployed("Qwen3-32B, AWQ", "qwen3-32b-awq", (1.8, 1.6, 1.2), dtype="float16", floors={"single": 247}),
+    "mixtral": deployed(
+        "Mixtral-8x7B, FP8",
+        "mixtral-8x7b-instruct-fp8",
+        (1.3, 1.2, 1.15),
+        room=48e9,
+        floors={"single": 336, "few": 805, "chat": 3840},
+    ),
     "cpu": Shape(
         "On the CPU, BF16",
         None,

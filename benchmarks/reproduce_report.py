@@ -103,7 +103,7 @@ class Report:
             tails = {"p99 gap": pair.ratio("gap_p99_ms"), "p99 TTFT": pair.ratio("ttft_p99_ms")}
             verdict = ""
             if target and speedup:
-                faults = ["speed"] if speedup < target and (share or 0) < plan.ENOUGH_OF_FLOOR else []
+                faults = ["speed"] if speedup < target and (share or 0) < shape.enough_of_floor else []
                 if shape.rival == VLLM:
                     faults += [tail for tail, ratio in tails.items() if (ratio or 0) > plan.MAX_TAIL_RATIO]
                 verdict = f"{met(False)}: {', '.join(faults)}" if faults else met(True)
@@ -123,6 +123,14 @@ class Report:
             starts = (show_headline(runs, LAUNCH) for runs in (pair.ours, pair.theirs))
             title = f"Launch to first token, warm ({len(pair.ours)} / {len(pair.theirs)} runs)"
             yield (title, *starts, f"{plan.LAUNCH_TARGET} times", pair.verdict(verdict))
+
+        for name, shape in SHAPES.items():
+            # A checkpoint that was just made is in the page cache too, so any start counts.
+            starts_made = matching(self.records, shape=name, job=LAUNCH, engine=QUIRE)
+            if shape.max_launch_s and starts_made:
+                verdict = met(starts_made[-1]["start_s"] <= shape.max_launch_s)
+                latest = show_headline(starts_made[-1:], LAUNCH)
+                yield (f"Launch to first token: {shape.title}", latest, "", f"{shape.max_launch_s:g} s", verdict)
 
         # These need no rival, so each engine's are from where it ran last.
         last = [matching(self.records, shape="fp8", engine=engine) for engine in (QUIRE, VLLM)]
@@ -159,7 +167,7 @@ class Report:
         for name, shape in SHAPES.items():
             for run in self.rivals(name, ACCURACY).ours[-1:]:
                 ratios = ", ".join(f"{path} {ratio:.2f}" for path, ratio in run["kl_ratios"].items())
-                yield (shape.title, ratios, met(run["passed"]))
+                yield (shape.title, ratios, run.get("expert_use", ""), met(run["passed"]))
 
     def sweep(self) -> dict[int, Pair]:
         pairs = {TIMED[job].clients: self.rivals("fp8", job) for job in SWEEP}
@@ -221,7 +229,8 @@ def write_report(records: list[Record], folder: Path, across_hosts: bool) -> str
     rows = [*report.server_rows(), *report.cost_rows()]
     text += table("Start, memory and features", ("Figure", QUIRE, VLLM, "Target", "Result"), rows)
     text += sweep_section(report.sweep(), across_hosts, folder)
-    text += table("Accuracy", ("Shape", "KL over that of rounding alone", "Result"), list(report.accuracy_rows()))
+    head = ["Shape", "KL over that of rounding alone", "An expert's tokens, in even shares", "Result"]
+    text += table("Accuracy", head, list(report.accuracy_rows()))
     rows = [(*source, ", ".join(jobs)) for source, jobs in report.used.items()]
     text += table("Sources", ("Host", "Card", "Engine", "Build", "Jobs"), rows)
     (folder / "report.md").write_text(text.rstrip() + "\n")

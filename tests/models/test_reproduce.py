@@ -7,30 +7,36 @@ import accuracy_shape
 import make_checkpoint
 import pytest
 from reproduce_host import memory_gb
+from reproduce_plan import SHAPES
 from reproduce_report import write_report
 from support.build import ROOT, program
 
 DEVICE = os.environ.get("QUIRE_TEST_DEVICE", "cpu")
 TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 64}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
+FEW_EXPERTS = {"num_experts": 16, "moe_intermediate_size": 128}
 
 
 def tiny_config(name, folder, **changes):
     config = json.loads((ROOT / "benchmarks/models" / name / "config.json").read_text())
     (folder / name).mkdir(parents=True)
-    (folder / name / "config.json").write_text(json.dumps(config | TINY | changes))
+    (folder / name / "config.json").write_text(
+        json.dumps(config | TINY | (FEW_EXPERTS if "num_experts" in config else {}) | changes)
+    )
     return folder / name
 
 
-@pytest.mark.parametrize("name", ["llama-3.1-8b-instruct-fp8-row", "llama-3.1-8b-instruct-fp8-block", "qwen3-0.6b"])
-def test_a_made_checkpoint_passes_the_shape_check_only_as_it_is(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("shape", ["row", "block", "qwen", "moe", "awq", "mixtral"])
+def test_a_made_checkpoint_passes_the_shape_check_only_as_it_is(shape, tmp_path, monkeypatch, capsys):
     def run(module, *arguments):
         monkeypatch.setattr(sys, "argv", [module.__name__, *map(str, arguments)])
         return module.main()
 
-    run(make_checkpoint, tiny_config(name, tmp_path, vocab_size=512), tmp_path / "made")
+    run(make_checkpoint, tiny_config(SHAPES[shape].config, tmp_path, vocab_size=512), tmp_path / "made")
     arguments = [tmp_path / "made", "--max-tokens", 256, "--paths", "prefill", "--device", DEVICE]
+    arguments += ["--dtype", SHAPES[shape].dtype]
     assert run(accuracy_shape, *arguments) == 0
+    assert ("even shares" in capsys.readouterr().out) == (shape in ("moe", "mixtral"))
     assert run(accuracy_shape, *arguments, """--flags=--hf-overrides '{"rope_theta": 1000}'""") == 1
 
 
@@ -84,6 +90,13 @@ def test_verdicts(job, ours, theirs, changes, cells, tmp_path):
     assert f"| {cells} |\n" in write_report(
         runs("Quire", job, *ours, **changes) + runs("vLLM", job, *theirs), tmp_path, False
     )
+
+
+def test_a_shape_has_its_own_share_of_the_floor_and_limit_on_its_launch(tmp_path):
+    records = runs("Quire", "single", 290, shape="mixtral") + runs("vLLM", "single", 280, shape="mixtral")
+    report = write_report(records + runs("Quire", "launch", 0, shape="mixtral", start_s=16), tmp_path, False)
+    assert "| 1.04 | 1.3 | 86% | 1.00 | 1.00 | 1 / 1 | met |" in report
+    assert "| 16.00 s | 15 s | **missed** |" in report
 
 
 def test_the_report_takes_the_newest_build_and_marks_other_hosts(tmp_path):
