@@ -32,8 +32,7 @@ struct Piece {
 template <int kBits>
 inline constexpr uint32_t kMiddleZeros = 0x0101U << (kBits - 1);
 
-// Makes (code - zero) * scale for a pair of rows in one group. The difference is exact, and the product is rounded
-// once.
+// Unpacks a pair of rows in one group.
 //
 // A code that is put into the mantissa of a power of two, whose last place is 1 there, reads as their sum.
 template <DType kType, int kBits>
@@ -53,18 +52,28 @@ class Unpacker {
     }
   }
 
-  // For the piece's places from 16 * `index` on. `index` must be known at compile time.
-  __device__ uint4 operand(const Piece<kBits>& piece, int index) const {
+  // code - zero, exactly, for the piece's places from 16 * `index` on. `index` must be known at compile time.
+  __device__ uint4 differences(const Piece<kBits>& piece, int index) const {
     const uint32_t low = piece.word(index * kBits / 4);
     const uint32_t high = kBits == 4 ? low >> 8 : piece.word(index * kBits / 4 + kBits / 8);
-    return {weights<0>(low), weights<1>(low), weights<0>(high), weights<1>(high)};
+    return {difference<0>(low), difference<1>(low), difference<0>(high), difference<1>(high)};
   }
+
+  // The same times the scales, rounded once.
+  __device__ uint4 operand(const Piece<kBits>& piece, int index) const {
+    const uint4 exact = differences(piece, index);
+    return {scaled<0>(exact.x), scaled<1>(exact.y), scaled<0>(exact.z), scaled<1>(exact.w)};
+  }
+
+  // Of the even and the odd row.
+  __device__ float2 scales() const { return unpack_pair(as_word(scales_), kType); }
 
  private:
   using Pair = std::conditional_t<kType == DType::f16, __half2, __nv_bfloat162>;
   static constexpr uint32_t kBase = kType == DType::f16 ? 0x64006400U : 0x43004300U;  // 1024 or 128
 
   __device__ static Pair as_pair(uint32_t word) { return reinterpret_cast<const Pair&>(word); }
+  __device__ static uint32_t as_word(Pair pair) { return reinterpret_cast<const uint32_t&>(pair); }
 
   // (word & mask) ^ base. The compiler would take two instructions for two constants.
   __device__ static Pair insert(uint32_t word, uint32_t mask, uint32_t base) {
@@ -83,7 +92,7 @@ class Unpacker {
   }
 
   template <int kRow>
-  __device__ uint32_t weights(uint32_t word) const {
+  __device__ uint32_t difference(uint32_t word) const {
     Pair codes;
     if constexpr (kType == DType::bf16 && kBits == 8) {
       codes = less_middle(word >> 8 * kRow);
@@ -94,8 +103,12 @@ class Unpacker {
     } else {
       codes = insert(word >> 4 * kRow, 0x000f000fU, kBase);
     }
-    const Pair product = __hmul2(__hadd2(codes, of_row<kRow>(offsets_)), of_row<kRow>(scales_));
-    return reinterpret_cast<const uint32_t&>(product);
+    return as_word(__hadd2(codes, of_row<kRow>(offsets_)));
+  }
+
+  template <int kRow>
+  __device__ uint32_t scaled(uint32_t word) const {
+    return as_word(__hmul2(as_pair(word), of_row<kRow>(scales_)));
   }
 
   Pair scales_;
