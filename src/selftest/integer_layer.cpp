@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "base/math.h"
 
@@ -129,11 +130,29 @@ Tensor IntegerLayer::unaligned(const Matrix& values, DType type) {
   return unaligned(encode(values.values, type).data(), type, values.rows, values.cols);
 }
 
+void IntegerLayer::repeat_parts(int times) {
+  std::vector<WeightPart> repeated;
+  for (const WeightPart& part : parts) repeated.insert(repeated.end(), times, part);
+  parts = std::move(repeated);
+  repeats_ *= times;
+  desc.outputs *= times;
+  name += fmt::format(", repeated to {} outputs", desc.outputs);
+}
+
 Matrix IntegerLayer::product(Matrix in) const {
   for (int64_t row = 0; desc.int8_input.kind != Int8Input::none && row < in.rows; ++row) {
     round_to_int8(in[row], desc.int8_input);
   }
-  return linear(in, weight_, bias_);
+  const Matrix distinct = linear(in, weight_, bias_);
+  Matrix out(in.rows, desc.outputs);
+  for (int64_t row = 0; row < in.rows; ++row) {
+    auto to = out[row].begin();
+    for (int64_t part = 0, first = 0; part < std::ssize(parts); ++part) {
+      to = std::copy_n(&distinct[row][first], parts[part].outputs(), to);
+      if ((part + 1) % repeats_ == 0) first += parts[part].outputs();
+    }
+  }
+  return out;
 }
 
 }  // namespace quire::test

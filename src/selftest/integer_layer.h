@@ -23,6 +23,9 @@ class IntegerLayer {
                bool gated = false);
   IntegerLayer(const IntegerLayer&) = delete;
 
+  // Puts `times` copies of each part in its place, which makes a large layer whose product is quick to work out.
+  void repeat_parts(int times);
+
   // With the bias, and the rounding of the input.
   Matrix product(Matrix in) const;
 
@@ -37,6 +40,7 @@ class IntegerLayer {
   void add_part(Random& random, const IntegerScheme& scheme, int outputs);
 
   Matrix weight_;
+  int repeats_ = 1;
   std::vector<double> bias_;
   std::vector<int32_t> order_;
   std::vector<std::vector<std::byte>> files_;

@@ -1,16 +1,23 @@
 #include <algorithm>
+#include <array>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
+#include "cuda/integer/plan.h"
 #include "selftest/fixture.h"
 #include "selftest/integer_layer.h"
 #include "selftest/linear_layer.h"
 
-// Products with integer weights. A GPU must refuse them.
+// Products with integer weights.
 namespace quire::test {
 namespace {
 
+namespace integer = cuda::integer;
+
+constexpr IntegerScheme kAwq = {Packing::awq, 4, {128, true, false, DType::f16}};
 constexpr IntegerScheme kOrdered = {Packing::gptq_v1, 4, {32, true, true, DType::f16}};
 constexpr IntegerScheme kW8a8 = {Packing::bytes, 8, {}, {Int8Input::token_range}};
 constexpr IntegerScheme kSchemes[] = {
@@ -36,38 +43,101 @@ void expect_refusal(const Backend& backend, const LayerDesc& layer, const std::s
   }
 }
 
-// Packs the layer, or expects a GPU's refusal and gives nothing.
-PackedWeight pack(Backend& backend, const IntegerLayer& layer) {
-  if (backend.info().gpu) {
-    expect_refusal(backend, layer.desc, "--device cpu");
-    return {};
-  }
-  const int64_t before = backend.memory().allocated;
-  PackedWeight packed = backend.pack(backend.select(layer.desc), layer.parts);
-  EXPECT_EQ(backend.memory().allocated - before - packed.bias.bytes(), packed.choice.bytes) << layer.name;
-  return packed;
+// Between them, both sizes of code with both of a GPU kernel's loops: for one group in a step, and for several.
+constexpr IntegerScheme kKernelSchemes[] = {
+    kAwq,
+    {Packing::gptq, 4, {32, false, false, DType::bf16}},
+    {Packing::rows, 8, {0, false, false, DType::f32}},
+    {Packing::gptq_v1, 8, {32, true, false, DType::f16}},
+};
+
+// A matrix of `height` rows, repeated. No height is a multiple of a GPU's strips, so a misplaced one shows.
+struct LargeShape {
+  int height, repeats, inputs;
+  std::vector<int> counts;  // of tokens, the most first
+};
+
+// The first has sums too short to cut, the second has too few tiles not to, and the third has both kinds of tile.
+const std::vector<LargeShape> kLargeShapes = {{264, 70, 328, {300, 128, 96, 64, 32, 17, 16, 8, 1}},
+                                              {136, 38, 8200, {128, 97, 96, 65, 33, 32, 9, 8, 1}},
+                                              {136, 376, 4104, {100, 20}}};
+
+bool is_widened_on_gpu(const Backend& backend, const LayerDesc& layer) {
+  return backend.info().gpu && layer.int8_input.kind == Int8Input::none;
 }
 
-// In float32, which hides no wrong code and no change to the order of a sum.
-Matrix multiply(Backend& backend, const PackedWeight& packed, const Matrix& in) {
-  const LayerDesc& layer = packed.choice.layer;
-  Device device(backend);
-  const Tensor out = device.output(in.rows, layer.outputs, DType::f32);
-  device->linear({{.values = device.input(in, layer.dtype)}, &packed, out});
-  return device.read(out);
+// A packed layer, which names its kernel in a failure.
+class Packed {
+ public:
+  Packed(Backend& backend, const IntegerLayer& layer, bool invariant = false)
+      : backend_(backend), layer_(layer), invariant_(invariant) {
+    const int64_t before = backend.memory().allocated;
+    weight = backend.pack(backend.select(layer.desc), layer.parts);
+    // A GPU's first layer brings workspaces with it.
+    const int64_t own = weight.values.bytes() + weight.scales.bytes() + weight.zeros.bytes() + weight.order.bytes();
+    if (is_widened_on_gpu(backend, layer.desc)) {
+      EXPECT_EQ(own, weight.choice.bytes) << layer.name;
+    } else if (!backend.info().gpu) {
+      EXPECT_EQ(backend.memory().allocated - before - weight.bias.bytes(), weight.choice.bytes) << layer.name;
+    }
+  }
+
+  // Float32 where the kernel can write it, since that hides no wrong code and no change to the order of a sum.
+  DType out_type() const { return is_widened_on_gpu(backend_, layer_.desc) ? layer_.desc.dtype : DType::f32; }
+
+  std::string name(int64_t tokens) const {
+    std::string path = weight.choice.kernel;
+    if (is_widened_on_gpu(backend_, layer_.desc)) {
+      const integer::Planner planner(backend_.info().tier, backend_.info().processors, invariant_);
+      path += ", " + planner.describe(planner.choose(integer::Layout(layer_.desc), tokens));
+    }
+    return fmt::format("{}, {} tokens ({})", layer_.name, tokens, path);
+  }
+
+  Activation multiply(Device& device, const Matrix& in) const {
+    const Tensor out = device.output(in.rows, layer_.desc.outputs, out_type());
+    device->linear({{.values = device.input(in, layer_.desc.dtype)}, &weight, out});
+    return {.values = out};
+  }
+
+  PackedWeight weight;
+
+ private:
+  Backend& backend_;
+  const IntegerLayer& layer_;
+  bool invariant_;
+};
+
+Matrix awkward_input(Random& random, int tokens, const LayerDesc& layer) {
+  Matrix in = activations(random, tokens, static_cast<int>(layer.inputs), layer.dtype);
+  if (tokens > 4) {
+    in[tokens - 2][7] = kNan;
+    std::ranges::fill(in[1], 0);
+  }
+  return in;
 }
 
 void expect_products(Backend& backend, Random& random, const IntegerLayer& layer, const std::vector<int>& counts) {
-  const PackedWeight packed = pack(backend, layer);
-  if (backend.info().gpu) return;
+  const Packed packed(backend, layer);
   for (const int tokens : counts) {
-    Matrix in = activations(random, tokens, static_cast<int>(layer.desc.inputs), layer.desc.dtype);
-    if (tokens > 4) {
-      in[tokens - 2][7] = kNan;
-      std::ranges::fill(in[1], 0);
-    }
-    expect_close(fmt::format("{}, {} tokens", layer.name, tokens), multiply(backend, packed, in), layer.product(in),
-                 tolerance(DType::f32));
+    Device device(backend);
+    const Matrix in = awkward_input(random, tokens, layer.desc);
+    device.expect(packed.name(tokens), packed.multiply(device, in), layer.product(in), tolerance(packed.out_type()));
+  }
+}
+
+void expect_gated(Backend& backend, Random& random, const IntegerLayer& layer, const std::vector<int>& counts,
+                  ActFormat format = {}) {
+  const Packed packed(backend, layer);
+  const DType dtype = layer.desc.dtype;
+  for (const int tokens : counts) {
+    Device device(backend);
+    const Matrix in = activations(random, tokens, static_cast<int>(layer.desc.inputs), dtype);
+    const Activation out = device.output(tokens, layer.desc.outputs / 2, dtype, format);
+    device->gated_linear(
+        {{.values = device.input(in, dtype)}, &packed.weight, device.output(tokens, layer.desc.outputs, dtype), out});
+    device.expect(fmt::format("{}, gated to {}", packed.name(tokens), describe(format)), out,
+                  silu_mul(layer.product(in)), 2 * tolerance(dtype));
   }
 }
 
@@ -81,48 +151,200 @@ TEST_P(Ops, IntegerLinearReadsEveryPacking) {
 TEST_P(Ops, IntegerLinearTakesLongSumsManyTokensAndAnyHeight) {
   for (const IntegerScheme& scheme : {kOrdered, kW8a8}) {
     expect_products(backend(), random_, {random_, dtype(), scheme, {16}, 14336}, {2});
-    expect_products(backend(), random_, {random_, dtype(), scheme, {8}, 40}, {1100});
+    // A GPU rounds the weights for many tokens, and the error of so short a row as 8 would vary too much to bound.
+    expect_products(backend(), random_, {random_, dtype(), scheme, {gpu() ? 72 : 8}, 40}, {1100});
   }
-  expect_products(backend(), random_, {random_, dtype(), {Packing::rows, 4, {32, true}}, {23, 9, 35}, 72}, {3});
+  const std::vector heights{23, 9, gpu() ? 40 : 35};
+  expect_products(backend(), random_, {random_, dtype(), {Packing::rows, 4, {32, true}}, heights, 72}, {3});
+}
+
+TEST_P(Ops, IntegerLinearOnEveryGpuTile) {
+  if (!gpu()) GTEST_SKIP() << "only a GPU has these tiles";
+  for (const LargeShape& shape : kLargeShapes) {
+    for (const IntegerScheme& scheme : kKernelSchemes) {
+      IntegerLayer layer(random_, dtype(), scheme, {shape.height}, shape.inputs);
+      layer.repeat_parts(shape.repeats);
+      const Packed packed(backend(), layer);
+      Matrix in = activations(random_, shape.counts.front(), shape.inputs, dtype());
+      in[4][7] = kNan;
+      Matrix want = layer.product(in);
+      for (const int tokens : shape.counts) {
+        Device device(backend());
+        in.resize(tokens, in.cols);
+        want.resize(tokens, want.cols);
+        device.expect(packed.name(tokens), packed.multiply(device, in), want, tolerance(dtype()), shape.height);
+      }
+    }
+  }
 }
 
 TEST_P(Ops, IntegerGatedLinear) {
   for (const IntegerScheme& scheme : {kOrdered, kW8a8}) {
     const IntegerLayer layer(random_, dtype(), scheme, {48, 48}, 80, true);
-    const PackedWeight packed = pack(backend(), layer);
-    if (gpu()) continue;
-    Device device(backend());
-    const Matrix in = activations(random_, 15, 80, dtype());
-    const Activation out = device.output(15, 48, dtype(), {});
-    device->gated_linear({{.values = device.input(in, dtype())}, &packed, device.output(15, 96, dtype()), out});
-    device.expect(layer.name, out, silu_mul(layer.product(in)), 2 * tolerance(dtype()));
+    expect_gated(backend(), random_, layer, {15});
+    expect_gated(backend(), random_, layer, {15}, kTokenFormat);
   }
+  if (!gpu()) return;
+  // As in Qwen3-32B and SmolLM2-135M.
+  IntegerLayer large(random_, dtype(), kAwq, {200, 200}, 5120, true);
+  large.repeat_parts(128);
+  expect_gated(backend(), random_, large, {1, 64, 250});
+  const IntegerLayer small(random_, dtype(), {Packing::gptq_v1, 4, {64, true, true, DType::f16}}, {1536, 1536}, 576,
+                           true);
+  expect_gated(backend(), random_, small, {1, 150});
 }
 
-TEST_P(Ops, IntegerLinearGivesATokenTheSameBitsInAnyBatch) {
-  for (const IntegerScheme& scheme : kSchemes) {
-    const IntegerLayer layer(random_, dtype(), scheme, {72}, 328);
-    const PackedWeight packed = pack(backend(), layer);
-    if (gpu()) continue;
-    Matrix in = activations(random_, 37, 328, dtype());
-    Matrix whole = multiply(backend(), packed, in);
-    for (const int tokens : {9, 2, 1}) {
-      in.resize(tokens, in.cols);
-      whole.resize(tokens, whole.cols);
-      expect_close(fmt::format("{}, {} tokens", layer.name, tokens), multiply(backend(), packed, in), whole, 0);
+TEST_P(UntypedOps, IntegerLinearReordersMoreTokensThanItsWorkspaceHolds) {
+  if (!gpu()) GTEST_SKIP() << "only a GPU has that workspace";
+  expect_products(backend(), random_, {random_, DType::bf16, kOrdered, {72}, 32776}, {900});
+}
+
+// On Hopper each kernel starts before the last has ended, and all the products share their workspaces.
+TEST_P(Ops, IntegerLinearsFollowEachOtherInAGraph) {
+  constexpr int kHeight = 136;
+  const int repeats = gpu() ? 30 : 1;
+  const int width = kHeight * repeats;
+  std::array<IntegerLayer, 2> layers{
+      {{random_, dtype(), kAwq, {kHeight}, width}, {random_, dtype(), kOrdered, {kHeight}, width}}};
+  for (IntegerLayer& layer : layers) layer.repeat_parts(repeats);
+  const std::array<Packed, 2> packed{{{backend(), layers[0]}, {backend(), layers[1]}}};
+  const std::vector turns{0, 0, 1, 1, 0};
+  for (const int tokens : {3, 40}) {
+    Device device(backend());
+    std::vector stages{device.input(activations(random_, tokens, width, dtype()), dtype())};
+    while (stages.size() <= turns.size()) stages.push_back(device.output(tokens, width, dtype()));
+    const Graph graph = device->capture([&] {
+      for (size_t i = 0; i < turns.size(); ++i) {
+        device->linear({{.values = stages[i]}, &packed.at(turns[i]).weight, stages[i + 1]});
+      }
+    });
+    graph();
+    for (size_t i = 1; i < stages.size(); ++i) device.poison(stages[i]);
+    graph();
+    for (size_t i = 0; i < turns.size(); ++i) {
+      device.expect(fmt::format("product {}: {}", i, packed.at(turns[i]).name(tokens)), {.values = stages[i + 1]},
+                    layers.at(turns[i]).product(device.read(stages[i])), tolerance(dtype()));
     }
   }
 }
 
-TEST_P(Ops, IntegerLinearRefusesAtLoadWhatItCannotRun) {
-  const auto expect = [&](const LayerDesc& layer, const char* cause) {
-    expect_refusal(backend(), layer, gpu() ? "integer weights" : cause);
+TEST_P(Ops, IntegerLinearGivesATokenTheSameBitsInAnyBatch) {
+  const auto invariant = make_invariant();
+  Backend& chosen = invariant ? *invariant : backend();
+  const auto expect = [&](const IntegerLayer& layer, const std::vector<int>& counts) {
+    const Packed packed(chosen, layer, true);
+    Matrix in = activations(random_, counts.front(), static_cast<int>(layer.desc.inputs), dtype());
+    Matrix whole;
+    for (const int tokens : counts) {
+      Device device(chosen);
+      // The last rows, so that a token's place changes too.
+      for (Matrix* matrix : {&in, &whole}) {
+        if (matrix->rows > tokens)
+          std::shift_left(matrix->values.begin(), matrix->values.end(), (matrix->rows - tokens) * matrix->cols);
+        matrix->resize(tokens, matrix->cols);
+      }
+      const Activation out = packed.multiply(device, in);
+      const bool first = tokens == counts.front();
+      device.expect(packed.name(tokens), out, first ? layer.product(in) : whole,
+                    first ? tolerance(packed.out_type()) : 0);
+      if (first) whole = device.read(out.values);
+    }
   };
+  for (const IntegerScheme& scheme : kSchemes) expect({random_, dtype(), scheme, {72}, 328}, {37, 9, 2, 1});
+  if (!gpu()) return;
+  const LargeShape& shape = kLargeShapes.front();
+  for (const IntegerScheme& scheme : kKernelSchemes) {
+    IntegerLayer layer(random_, dtype(), scheme, {shape.height}, shape.inputs);
+    layer.repeat_parts(shape.repeats);
+    expect(layer, shape.counts);
+  }
+}
+
+TEST_P(Ops, IntegerLinearRefusesAtLoadWhatItCannotRun) {
+  const auto expect = [&](const LayerDesc& layer, const char* cause) { expect_refusal(backend(), layer, cause); };
   expect({64, 36, dtype(), WeightFormat::int4, {}, false, {32}}, "multiple of 8 inputs");
   expect({64, 96, dtype(), WeightFormat::int4, {}, false, {48}}, "not of 48");
   expect({64, 64, dtype(), WeightFormat::int8, kTokenFormat, false, {64}}, "FP8 weights");
   expect({64, 64, dtype(), WeightFormat::int8, {}, false, {64}, {Int8Input::fixed, 0}}, "the scale 0");
   expect({64, 64, dtype(), WeightFormat::wide, {}, false, {}, {Int8Input::token}}, "integer weights");
+  if (!gpu()) return;
+  expect({64, 64, DType::f32, WeightFormat::int4, {}, false, {32}}, "not in float32");
+  expect({67, 64, dtype(), WeightFormat::int4, {}, false, {32}}, "multiple of 8 outputs, not 67");
+  expect({72, 64, dtype(), WeightFormat::int4, {}, true, {32}}, "multiple of 8 outputs, not 36");
+  expect({64, 1 << 19, dtype(), WeightFormat::int4, {}, false, {32, false, true}}, "activation order");
+}
+
+integer::Layout layout_of(int outputs, int inputs) {
+  return integer::Layout({outputs, inputs, DType::f16, WeightFormat::int4, {}, false, {128}});
+}
+
+// Were the planner's model to change, the cases above might pass a kernel by.
+TEST(IntegerPlans, TheGpuCasesReachEveryTileWholeAndCut) {
+  constexpr int kProcessors = 132;
+  for (const KernelTier tier : {KernelTier::sm80, KernelTier::sm90}) {
+    const integer::Planner planner(tier, kProcessors, false);
+    const integer::Planner invariant(tier, kProcessors, true);
+    std::set<int> whole, cut;
+    int mixed = 0;
+    int crossing = 0;
+    for (const LargeShape& shape : kLargeShapes) {
+      const integer::Layout layout = layout_of(shape.height * shape.repeats, shape.inputs);
+      for (const int tokens : shape.counts) {
+        const integer::Plan plan = planner.choose(layout, tokens);
+        const integer::Schedule& schedule = plan.schedule;
+        if (schedule.whole_tiles > 0) whole.insert(plan.tile);
+        if (&shape == &kLargeShapes.front()) whole.insert(invariant.choose(layout, tokens).tile);
+        if (schedule.cut_tiles == 0) continue;
+        cut.insert(schedule.width);
+        mixed += schedule.whole_tiles > 0 ? 1 : 0;
+        crossing += schedule.stride % schedule.quota != 0 ? 1 : 0;
+      }
+    }
+    for (int tile = 0; tile < std::ssize(planner.tiles()); ++tile) {
+      EXPECT_TRUE(whole.contains(tile)) << format_as(tier) << ", tile " << tile;
+      EXPECT_TRUE(cut.contains(planner.tiles()[tile].width)) << format_as(tier) << ", tile " << tile;
+    }
+    EXPECT_GT(mixed, 0) << format_as(tier);
+    EXPECT_GT(crossing, 0) << format_as(tier);
+  }
+}
+
+// Blocks are taken in order, so a tile's jobs must follow each other, in its steps and in its slots.
+void expect_sound(const integer::Schedule& schedule, int64_t workspace_bytes) {
+  const int tiles = schedule.bands * schedule.token_tiles;
+  std::vector<int> reached(tiles);
+  std::set<int> slots;
+  std::set<std::pair<int, int>> corners;
+  for (int block = 0; block < schedule.blocks; ++block) {
+    for (int number = 0; const integer::Job job = schedule.job(block, number); ++number) {
+      ASSERT_EQ(std::exchange(reached.at(job.tile), job.end), job.begin);
+      const auto [band, token] = schedule.corner(job.tile);
+      ASSERT_TRUE(band < schedule.bands && token < schedule.token_tiles * schedule.width);
+      corners.emplace(band, token);
+      const int cut = job.tile - schedule.whole_tiles;
+      ASSERT_EQ(job.slot == integer::Job::kWhole, cut < 0);
+      if (cut < 0) continue;
+      ASSERT_TRUE(slots.insert(job.slot).second);
+      ASSERT_EQ(job.begin == 0, job.slot == schedule.first_slot(cut));
+      ASSERT_TRUE(job.begin == 0 || slots.contains(job.slot - 1));
+      ASSERT_EQ(job.end == schedule.steps, job.slot == schedule.last_slot(cut));
+      ASSERT_LE((job.slot + 1) * int64_t{sizeof(float)} * schedule.width * integer::kBandRows, workspace_bytes);
+    }
+  }
+  ASSERT_EQ(std::ranges::count(reached, schedule.steps), tiles);
+  ASSERT_EQ(std::ssize(corners), tiles);
+}
+
+TEST(IntegerPlans, EachStepIsDoneOnce) {
+  Random random;
+  for (int trial = 0; trial < 2000; ++trial) {
+    const integer::Planner planner(trial % 2 == 0 ? KernelTier::sm80 : KernelTier::sm90, 1 + random.below(150), false);
+    const integer::Layout layout = layout_of(8 + 8 * random.below(2000), 8 + 8 * random.below(1000));
+    const int tile = random.below(static_cast<int>(planner.tiles().size()));
+    const int tokens = 1 + random.below(planner.tiles()[tile].width * (1 + random.below(20)));
+    const integer::Plan plan = planner.make(layout, tokens, tile, static_cast<integer::Cut>(trial % 3));
+    ASSERT_NO_FATAL_FAILURE(expect_sound(plan.schedule, planner.workspace_bytes())) << planner.describe(plan);
+  }
 }
 
 }  // namespace
