@@ -30,8 +30,9 @@ __global__ void __launch_bounds__(kPassThreads) reorder_kernel(integer::Reorder 
                                                                         word(high.x, high.y), word(high.z, high.w)};
 }
 
-// The grid is (cut tiles, runs of tokens), and a thread adds up four rows for one token.
-__global__ void __launch_bounds__(kPassThreads)
+// The grid is (cut tiles, runs of tokens), and a thread adds up four rows for one token. Without the bound on
+// blocks, the compiler saves registers by waiting for some loads before it starts the others.
+__global__ void __launch_bounds__(kPassThreads, 4)
     merge_kernel(const __grid_constant__ integer::Product product, const __grid_constant__ integer::Schedule schedule) {
   constexpr int kBatch = 8;  // slots whose loads are in flight together
   let_next_start();
@@ -41,6 +42,8 @@ __global__ void __launch_bounds__(kPassThreads)
   const int token = static_cast<int>((blockIdx.y * kPassThreads + threadIdx.x) / kBandQuads);
   const int first = schedule.first_slot(cut);
   const int last = schedule.last_slot(cut);
+  const float4* own = reinterpret_cast<const float4*>(product.partials) + (token * kBandQuads + quad);
+  const int slot_quads = schedule.width * kBandQuads;
   await_previous();
   if (corner.token + token >= product.tokens) return;
 
@@ -50,8 +53,8 @@ __global__ void __launch_bounds__(kPassThreads)
     float4 parts[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int at = ((slot + i) * schedule.width + token) * kBandQuads + quad;
-      parts[i] = slot + i <= last ? __ldcg(reinterpret_cast<const float4*>(product.partials) + at) : float4{};
+      parts[i] = {};
+      if (slot + i <= last) parts[i] = __ldcg(own + static_cast<uint32_t>((slot + i) * slot_quads));
     }
     for (const float4& part : parts) sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -16,7 +17,7 @@ struct Piece {
   __device__ static Piece load(const uint4* first) {
     Piece piece;
 #pragma unroll
-    for (int i = 0; i < kBits / 4; ++i) piece.vectors[i] = first[i * kWarp];
+    for (int i = 0; i < kBits / 4; ++i) piece.vectors[i] = first[ptrdiff_t{i} * kWarp];
     return piece;
   }
 
@@ -73,7 +74,7 @@ class Unpacker {
   static constexpr uint32_t kBase = kType == DType::f16 ? 0x64006400U : 0x43004300U;  // 1024 or 128
 
   __device__ static Pair as_pair(uint32_t word) { return reinterpret_cast<const Pair&>(word); }
-  __device__ static uint32_t as_word(Pair pair) { return reinterpret_cast<const uint32_t&>(pair); }
+  __device__ static uint32_t as_word(const Pair& pair) { return reinterpret_cast<const uint32_t&>(pair); }
 
   // (word & mask) ^ base. The compiler would take two instructions for two constants.
   __device__ static Pair insert(uint32_t word, uint32_t mask, uint32_t base) {
@@ -87,7 +88,7 @@ class Unpacker {
   }
 
   template <int kRow>
-  __device__ static Pair of_row(Pair both) {
+  __device__ static Pair of_row(const Pair& both) {
     return kRow == 0 ? Pair(both.x, both.x) : Pair(both.y, both.y);
   }
 
