@@ -87,7 +87,8 @@ __device__ void multiply_by_warp(float (&sums)[kStrips][kOctets][4], const StepW
     }
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-      if (octet % 8 == 7) __syncwarp();  // or the compiler loads so many tokens ahead that it runs out of registers
+      // Or the compiler loads so many tokens ahead that it runs out of registers.
+      if (kOctets > 8 && octet % 4 == 3) __syncwarp();
       float parts[kStrips][4] = {};
 #pragma unroll
       for (int i = first; i < first + kRun; i += 2) {
