@@ -104,7 +104,9 @@ class Mixture {
     return backend_.pack(backend_.select(layer), std::vector(size_t{up ? 2U : 1U} * model_.experts, part));
   }
 
-  double layer_bytes() const { return static_cast<double>(layers_[0].first.choice.bytes + layers_[0].second.choice.bytes); }
+  double layer_bytes() const {
+    return static_cast<double>(layers_[0].first.choice.bytes + layers_[0].second.choice.bytes);
+  }
 
   cuda::ExpertsProblem problem(int tokens) const {
     return {layers_[0].first.choice, layers_[0].second.choice, tokens, model_.top_k, backend_.info().tier};
@@ -119,7 +121,8 @@ class Mixture {
       for (int token = 0; token < tokens && std::ssize(picked) < model_.experts; ++token) {
         const float* logits = &host_logits_[int64_t{routing * kShift + token} * model_.experts];
         std::iota(order.begin(), order.end(), 0);
-        std::ranges::partial_sort(order, order.begin() + model_.top_k, std::greater(), [&](int i) { return logits[i]; });
+        std::ranges::partial_sort(order, order.begin() + model_.top_k, std::greater(),
+                                  [&](int i) { return logits[i]; });
         picked.insert(order.begin(), order.begin() + model_.top_k);
       }
       used += static_cast<double>(picked.size()) / kRoutings;
@@ -134,15 +137,21 @@ class Mixture {
   void print_plan(const cuda::ProductPlan& plan, bool up) {
     const bool lone = plan.kernel == cuda::ExpertsKernel::lone;
     if (lone && !up) return;
-    row(fmt::format("{} {}", lone ? "both" : up ? "up" : "down", describe(plan)), [&](int tokens) -> std::string {
-      const int mean = tokens * model_.top_k / model_.experts;
-      const bool sensible = lone ? tokens <= 16 : mean <= (plan.height >= 64 ? 4096 : 4 * plan.height) && mean >= plan.height / 16;
-      if (!sensible) return "";
-      // With so few tokens the planner's own might be lone.
-      const auto other = lone || tokens <= 4 ? std::optional(plan) : std::nullopt;
-      const cuda::ForcedPlans forced(up ? plan : other, up ? other : plan);
-      return number(time(tokens));
-    });
+    row(fmt::format("{} {}",
+                    lone ? "both"
+                    : up ? "up"
+                         : "down",
+                    describe(plan)),
+        [&](int tokens) -> std::string {
+          const int mean = tokens * model_.top_k / model_.experts;
+          const bool sensible =
+              lone ? tokens <= 16 : mean <= (plan.height >= 64 ? 4096 : 4 * plan.height) && mean >= plan.height / 16;
+          if (!sensible) return "";
+          // With so few tokens the planner's own might be lone.
+          const auto other = lone || tokens <= 4 ? std::optional(plan) : std::nullopt;
+          const cuda::ForcedPlans forced(up ? plan : other, up ? other : plan);
+          return number(time(tokens));
+        });
   }
 
   // Of one op in a graph of several. The graph runs once untimed, and long enough for a clock to be read.

@@ -73,7 +73,8 @@ WeightPart floating_part(Random& random, const Scheme& scheme, Matrix& weight, s
   part.scales.resize(ceil_div(weight.rows, height) * across);
   for (float& scale : part.scales) scale = static_cast<float>(deviation * (0.005 + 0.0001 * random.below(100)));
   in_parallel(weight.rows, [&](int64_t row) {
-    for (int64_t col = 0; col < weight.cols; ++col) weight[row][col] *= part.scales[row / height * across + col / width];
+    for (int64_t col = 0; col < weight.cols; ++col)
+      weight[row][col] *= part.scales[row / height * across + col / width];
   });
   return part;
 }
@@ -181,8 +182,14 @@ class Mixture {
     const Routing& routing = example.routing;
     const Tensor out = device.output(routing.tokens, sizes_.hidden, dtype());
     if (routing.shared) device.write(out, example.shared);
-    return {device.input(example.in, dtype()), device.input(example.logits, DType::f32), routing.top_k,
-            routing.normalize, &up_.packed, &down_.packed, routing.shared, out};
+    return {device.input(example.in, dtype()),
+            device.input(example.logits, DType::f32),
+            routing.top_k,
+            routing.normalize,
+            &up_.packed,
+            &down_.packed,
+            routing.shared,
+            out};
   }
 
   Matrix run(const Example& example) const {
@@ -269,12 +276,13 @@ class Mixture {
 
   void check(const Example& example, const std::string& plan) const {
     const Routing& routing = example.routing;
-    const std::string what =
-        fmt::format("{}, {} tokens, top {} of {}, {} x {}{}; {}; {}", plan, routing.tokens, routing.top_k, sizes_.experts,
-                    sizes_.hidden, sizes_.width, routing.shared ? ", shared" : "", up_.name, down_.name);
+    const std::string what = fmt::format("{}, {} tokens, top {} of {}, {} x {}{}; {}; {}", plan, routing.tokens,
+                                         routing.top_k, sizes_.experts, sizes_.hidden, sizes_.width,
+                                         routing.shared ? ", shared" : "", up_.name, down_.name);
     const auto is_fp8 = [](const Product& product) { return product.packed.choice.input.kind != ActFormat::wide; };
     // FP8 tensor cores keep about 13 bits in their partial sums.
-    const double allowed = 2 * (tolerance(dtype()) + (backend_.info().gpu && (is_fp8(up_) || is_fp8(down_)) ? 1e-3 : 0));
+    const double allowed =
+        2 * (tolerance(dtype()) + (backend_.info().gpu && (is_fp8(up_) || is_fp8(down_)) ? 1e-3 : 0));
     Device device(backend_);
     const ExpertsArgs args = arguments(device, example);
     try {
@@ -286,7 +294,8 @@ class Mixture {
       for (int token = 0; token < routing.tokens; ++token) {
         std::ranges::copy(got[token], one.values.begin());
         std::ranges::copy(example.expected[token], wanted.values.begin());
-        if (!expect_close(fmt::format("token {} of {}", token, what), one, wanted, allowed + example.ties[token])) return;
+        if (!expect_close(fmt::format("token {} of {}", token, what), one, wanted, allowed + example.ties[token]))
+          return;
       }
     } catch (const Error& error) {
       fail("{}: {}", what, error.what());

@@ -52,14 +52,15 @@ void Experts::run(const ExpertsArgs& args) {
   const int64_t length = ceil_div(tokens, passes);
   for (int64_t first = 0; first < tokens; first += length) {
     ExpertsArgs pass = args;
-    for (Tensor* rows : {&pass.in, &pass.logits, &pass.out}) *rows = rows->slice(first, std::min(length, tokens - first));
+    for (Tensor* rows : {&pass.in, &pass.logits, &pass.out})
+      *rows = rows->slice(first, std::min(length, tokens - first));
     run_pass(pass);
   }
 }
 
 void Experts::run_pass(const ExpertsArgs& args) {
-  const ExpertsProblem problem{args.up->choice, args.down->choice, static_cast<int>(args.in.rows), args.top_k, tier_,
-                               batch_invariant_};
+  const ExpertsProblem problem{args.up->choice, args.down->choice, static_cast<int>(args.in.rows), args.top_k,
+                               tier_,           batch_invariant_};
   const ExpertsPlan plan = plan_experts(problem, processors_);
   const ExpertsWorkspace::Rows rows = workspace_.rows(problem);
   if (plan.up.kernel == ExpertsKernel::lone) return run_lone(args, rows.activated);
@@ -85,7 +86,8 @@ void Experts::run_pass(const ExpertsArgs& args) {
 
 void Experts::run_lone(const ExpertsArgs& args, const Tensor& activated) const {
   const auto product = [&](const PackedWeight& weight, const Tensor& in, const Tensor& out) {
-    on_tier(LoneProduct{banded_weights(weight), args.logits, args.top_k, args.normalize, args.shared, in.data, out.data});
+    on_tier(
+        LoneProduct{banded_weights(weight), args.logits, args.top_k, args.normalize, args.shared, in.data, out.data});
   };
   product(*args.up, args.in, activated);
   product(*args.down, activated, args.out);

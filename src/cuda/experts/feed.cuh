@@ -97,7 +97,8 @@ class Feed {
       for (int strip = 0; strip < kStrips; ++strip) {
         if (kScaling == Scaling::runs || run == 0) {
           const int group = run * kLeastGroup >> shift_;
-          unpackers[strip] = F::unpacker(from.scales[group][pair_of(strip)], from.zeros[group][pair_of(strip)], has_zeros_);
+          unpackers[strip] =
+              F::unpacker(from.scales[group][pair_of(strip)], from.zeros[group][pair_of(strip)], has_zeros_);
         }
         if (run % 2 == 0) pieces[strip] = F::Piece::load(&from.codes[run / 2][strip * F::kPieceVectors + lane()]);
 #pragma unroll

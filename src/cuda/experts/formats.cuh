@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numbers>
 #include <type_traits>
 
 #include "base/error.h"
@@ -91,6 +92,16 @@ void with_format(const BandedWeights& weights, auto use) {
   QUIRE_CHECK(found);
 }
 
+// Lets as many blocks as can share a multiprocessor, with those of the next kernel too.
+template <auto kKernel, int kBytes>
+void prefer_shared_bytes() {
+  allow_shared_bytes<kKernel, kBytes>();
+  static const cudaError_t status =
+      cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel), cudaFuncAttributePreferredSharedMemoryCarveout,
+                           cudaSharedmemCarveoutMaxShared);
+  check(status, "reserving shared memory");
+}
+
 // What a lane does to the sums of its two rows of a strip.
 class RowTerms {
  public:
@@ -118,7 +129,8 @@ class RowTerms {
 template <DType kType>
 __device__ uint16_t activate(float2 gate_and_up) {
   const auto [gate, up] = gate_and_up;
-  return static_cast<uint16_t>(pack_pair(__fdividef(gate, 1 + __expf(-gate)) * up, 0, kType));
+  const float silu = __fdividef(gate, 1 + fast_exp2(-std::numbers::log2e_v<float> * gate));
+  return static_cast<uint16_t>(pack_pair(silu * up, 0, kType));
 }
 
 // A strip's sums for the `rows` picks from `first_row` on.
@@ -132,9 +144,9 @@ __device__ void write_strip(const BandedProduct& product, const RowTerms& terms,
   const auto put = [&](auto* out, auto encode) {
 #pragma unroll
     for (int i = 0; i < 2 * kOctets; ++i) {
-      const int row = i / 2 * kOctet + i % 2;
       const auto value = encode(terms.apply(sums[i / 2][i % 2], sums[i / 2][2 + i % 2]));
-      if (row < left) out[static_cast<uint32_t>(row * pairs)] = value;
+      if (i / 2 * kOctet + i % 2 < left) *out = value;
+      out += i % 2 == 0 ? pairs : (kOctet - 1) * pairs;
     }
   };
   if (product.weights.layout.gated) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/math.h"
+#include "cuda/common/device.cuh"
 #include "cuda/experts/banded.h"
 #include "cuda/experts/routing.h"
 
@@ -35,10 +35,25 @@ struct ExpertItem {
   int end_row;
 };
 
-// Which row of the product's input is the item's `row`th.
-__device__ inline int source_row(const BandedProduct& product, const ExpertItem& item, int row) {
-  if (!product.members) return item.first_row + row;
-  return __ldcg(product.members + (item.expert * product.tokens + item.first_rank + row));
+// Where the inputs of the item's rows `first`, `first` + `stride` and so on begin. Those past its end repeat its last,
+// so that no branch keeps the loads from being in flight together.
+template <int kCount>
+__device__ void find_inputs(const BandedProduct& product, const ExpertItem& item, int first, int stride,
+                            const uint4* (&starts)[kCount]) {
+  int sources[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sources[i] = min(item.first_row + first + i * stride, item.end_row - 1);
+  if (product.members) {
+    const int shift = item.expert * product.tokens + item.first_rank - item.first_row;
+#pragma unroll
+    for (int& source : sources) source = __ldcg(product.members + (shift + source));
+  }
+  const int vecs = product.weights.layout.inputs / kVec;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    starts[i] = static_cast<const uint4*>(product.in) + int64_t{sources[i]} * vecs;
+    asm("" : "+l"(starts[i]));  // or the compiler works it out again for each copy
+  }
 }
 
 // The items of a block that stays on its multiprocessor, or of a cluster of such.

@@ -59,7 +59,7 @@ __device__ void rank_lone(const LoneProduct& product, const float* logits, int p
   const float peak = warp_uniform(logit);
   const float weight = lane < picks ? expf(logit - peak) : 0;
   const float total = product.normalize ? lane_reduce(weight, Sum()) : ranking.total(peak);
-  if (lane < picks) shared.weights[lane] = weight / total;
+  if (lane < kLoneWarps) shared.weights[lane] = weight / total;
 }
 
 // By a warp: steps `split`, `split` + `splits` and so on, of a strip times a row of inputs. All columns come out alike.
@@ -126,29 +126,35 @@ __global__ void __launch_bounds__(kLoneWarps* kWarp, 4) lone_kernel(const __grid
   __syncthreads();
 
   const int teams = gated ? kGatedStrips : product.top_k;  // the warps of one share a sum
-  const int splits = kLoneWarps / teams;
-  const int team = warp / splits;
+  const int shift = __clz(teams - 1) - __clz(kLoneWarps - 1);
+  const int splits = 1 << shift;
+  const int team = warp >> shift;
+  const int split = warp & (splits - 1);
   const int pick = gated ? static_cast<int>(blockIdx.y) : team;
   const int strip = static_cast<int>(gated ? blockIdx.x * kGatedStrips + team : blockIdx.x);
   const int pick_row = token * product.top_k + pick;
   RowTerms terms;
   if (team < teams) {
     terms = {product.weights, shared.experts[pick], strip};
-    const float2 sums =
-        multiply_lone<F>(product, shared.experts[pick], strip, gated ? token : pick_row, warp % splits, splits);
+    const float2 sums = multiply_lone<F>(product, shared.experts[pick], strip, gated ? token : pick_row, split, splits);
     if (threadIdx.x % 4 == 0) shared.sums[warp][threadIdx.x % kWarp / 4] = sums;
   }
   __syncthreads();
 
   // A team's first warp finishes its sums.
   const int pair = static_cast<int>(threadIdx.x % kWarp / 4);
-  const bool writes = team < teams && warp % splits == 0 && threadIdx.x % 4 == 0 && terms.pair() < layout.outputs / 2;
+  const bool writes = team < teams && split == 0 && threadIdx.x % 4 == 0 && terms.pair() < layout.outputs / 2;
   if (writes) {
     float2 sum{0, 0};
-    for (int i = 0; i < splits; ++i) sum = {sum.x + shared.sums[warp + i][pair].x, sum.y + shared.sums[warp + i][pair].y};
+#pragma unroll
+    for (int i = 0; i < kLoneWarps; ++i) {
+      const float2 part = i < splits ? shared.sums[warp + i][pair] : float2{};
+      sum = {sum.x + part.x, sum.y + part.y};
+    }
     sum = terms.apply(sum.x, sum.y);
     shared.sums[warp][pair] = sum;
-    if (gated) static_cast<uint16_t*>(product.out)[pick_row * (layout.outputs / 2) + terms.pair()] = activate<F::kType>(sum);
+    if (gated)
+      static_cast<uint16_t*>(product.out)[pick_row * (layout.outputs / 2) + terms.pair()] = activate<F::kType>(sum);
   }
   if (gated) return;
   __syncthreads();
@@ -161,8 +167,9 @@ __global__ void __launch_bounds__(kLoneWarps* kWarp, 4) lone_kernel(const __grid
     sum = unpack_pair(__ldcg(&out), F::kType);
     sum = {sum.x * gate, sum.y * gate};
   }
-  for (int i = 0; i < teams; ++i) {
-    const float2 result = shared.sums[i * splits][pair];
+#pragma unroll
+  for (int i = 0; i < kLoneWarps; ++i) {
+    const float2 result = i < teams ? shared.sums[i * splits][pair] : float2{};
     sum = {fmaf(shared.weights[i], result.x, sum.x), fmaf(shared.weights[i], result.y, sum.y)};
   }
   out = pack_pair(sum.x, sum.y, F::kType);
@@ -177,7 +184,7 @@ void launch(const LoneProduct& product, cudaStream_t stream) {
                     product.logits.rows);
   with_format<!kStartsEarly>(product.weights, [&]<class F>(F) {
     static_assert(Lone<F>::shared_bytes(false) + sizeof(LoneShared) <= 99 << 10);
-    allow_shared_bytes<lone_kernel<F>, Lone<F>::shared_bytes(false)>();
+    prefer_shared_bytes<lone_kernel<F>, Lone<F>::shared_bytes(false)>();
     const auto bytes = static_cast<size_t>(Lone<F>::shared_bytes(layout.gated));
     run("running a few tokens' experts", lone_kernel<F>, {blocks, kLoneWarps * kWarp, bytes, kStartsEarly}, stream,
         product);

@@ -32,21 +32,18 @@ struct Narrow {
   };
   static constexpr int kSharedBytes = kStages * sizeof(Stage);
   // On a multiprocessor: what the largest shared memory allows, if that leaves enough registers.
-  static constexpr int kBlocks = std::min((228 << 10) / (kSharedBytes + 1024), 768 / (kHeight > 16 ? 256 : kThreads));
+  static constexpr int kBlocks = std::min((228 << 10) / (kSharedBytes + 1024), kHeight > 16 ? 2 : 768 / kThreads);
   static_assert(kSharedBytes <= 99 << 10);
 };
 
-// A thread's part in copying a tile's inputs. Rows past the tile's end keep what they held, and their sums are not used.
+// A thread's part in copying a tile's inputs. Rows past the tile's end keep what they held, and their sums are not
+// used.
 template <class T>
 class NarrowInputs {
  public:
   __device__ NarrowInputs(const BandedProduct& product, const ExpertItem& item)
-      : in_(static_cast<const uint4*>(product.in)), vecs_(product.weights.layout.inputs / kVec) {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const bool inside = row(pass) < item.end_row - item.first_row;
-      starts_[pass] = inside ? source_row(product, item, row(pass)) * vecs_ : -1;
-    }
+      : rows_(item.end_row - item.first_row), vecs_(product.weights.layout.inputs / kVec) {
+    find_inputs(product, item, row(0), kPassRows, starts_);
   }
 
   __device__ void fetch(int step, T::Stage& to) const {
@@ -54,9 +51,9 @@ class NarrowInputs {
     const int vec = step * T::kRowVecs + own;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      if (starts_[pass] < 0) continue;
-      sm80::copy_async(shared_address(&to.in[row(pass)][own ^ row(pass) % kOctet]),
-                       in_ + (starts_[pass] + min(vec, vecs_ - 1)), vec < vecs_);
+      if (row(pass) >= rows_) continue;
+      sm80::copy_async(shared_address(&to.in[row(pass)][own ^ row(pass) % kOctet]), starts_[pass] + min(vec, vecs_ - 1),
+                       vec < vecs_);
     }
   }
 
@@ -66,13 +63,14 @@ class NarrowInputs {
 
   static __device__ int row(int pass) { return pass * kPassRows + static_cast<int>(threadIdx.x / T::kRowVecs); }
 
-  const uint4* in_;
+  int rows_;
   int vecs_;
-  int starts_[kPasses];
+  const uint4* starts_[kPasses];
 };
 
 template <class T>
-__global__ void __launch_bounds__(T::kThreads, T::kBlocks) narrow_kernel(const __grid_constant__ BandedProduct product, int columns) {
+__global__ void __launch_bounds__(T::kThreads, T::kBlocks)
+    narrow_kernel(const __grid_constant__ BandedProduct product, int columns) {
   extern __shared__ __align__(128) uint4 narrow_shared[];
   auto* stages = reinterpret_cast<T::Stage*>(narrow_shared);
   if (product.members) await_previous();
@@ -86,11 +84,11 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocks) narrow_kernel(const _
   const int first_strip = (item.column * T::kWarps + warp) * T::kStrips;
   const int steps = T::Weights::steps(product.weights.layout);
   const typename T::Weights weights(product.weights, item.expert, first_strip);
-  const NarrowInputs<T> inputs(product, item);
 #pragma unroll
   for (int step = 0; step < T::kStages - 1; ++step) {
     if (step < steps) weights.fetch(step, stages[step].weights[warp]);
   }
+  const NarrowInputs<T> inputs(product, item);
   await_previous();
 #pragma unroll
   for (int step = 0; step < T::kStages - 1; ++step) {
@@ -116,7 +114,8 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocks) narrow_kernel(const _
     const auto& from = stages[stage];
     weights.multiply(from.weights[warp], sums, [&](int octet, int run) {
       const int row = lane % kOctet;
-      return sm80::load_matrices<false>(shared_address(&from.in[octet * kOctet + row][(4 * run + lane / kOctet) ^ row]));
+      return sm80::load_matrices<false>(
+          shared_address(&from.in[octet * kOctet + row][(4 * run + lane / kOctet) ^ row]));
     });
     spent = stage;
     stage = stage + 1 == T::kStages ? 0 : stage + 1;
@@ -130,7 +129,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocks) narrow_kernel(const _
 template <class T>
 void launch_narrow_tiles(const BandedProduct& product, cudaStream_t stream) {
   const int columns = ceil_div(product.weights.layout.outputs, T::kRows);
-  allow_shared_bytes<narrow_kernel<T>, T::kSharedBytes>();
+  prefer_shared_bytes<narrow_kernel<T>, T::kSharedBytes>();
   run("multiplying by the experts' weights", narrow_kernel<T>,
       {dim3(product.tiles.most * columns), T::kThreads, T::kSharedBytes, kStartsEarly}, stream, product, columns);
 }

@@ -23,6 +23,7 @@ __device__ void pick_experts(const RouteArgs& args, int token, auto count) {
     const int picks = min(kWarp, routes.top_k - first);
     Pick pick{};
     float logit = 0;
+#pragma unroll 1
     for (int i = 0; i < picks; ++i) {
       ranking.advance();
       if (first + i == 0) peak = ranking.logit();

@@ -67,26 +67,25 @@ __device__ void produce(const BandedProduct& product, Broad<F>& shared) {
   const int vecs = product.weights.layout.inputs / kVec;
   const int own_row = static_cast<int>(threadIdx.x / kPieceVecs);
   const int own_vec = static_cast<int>(threadIdx.x % kPieceVecs);
+  const bool first_warp = warp_number() == 0;
   uint32_t passed = 0;
   for (ItemWalk walk = walk_items(product); !walk.done();) {
     const ExpertItem item = walk.take();
     const int rows = item.end_row - item.first_row - own_row;
-    uint32_t starts[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      starts[pass] = pass * kPassRows < rows ? source_row(product, item, pass * kPassRows + own_row) * vecs : 0;
-    }
+    const uint4* starts[kPasses];
+    find_inputs(product, item, own_row, kPassRows, starts);
 #pragma unroll 1
     for (int piece = 0; piece * kPieceVecs < vecs; ++piece, ++passed) {
       ring.await_empty(passed);
       const Barrier full = ring.full(passed);
-      if (threadIdx.x == 0) fetch_weights(product.weights, item, piece, shared.slots[passed % Broad<F>::kSlots], full);
+      if (first_warp && elect_one())
+        fetch_weights(product.weights, item, piece, shared.slots[passed % Broad<F>::kSlots], full);
       const int vec = piece * kPieceVecs + own_vec;
-      const uint4* column = static_cast<const uint4*>(product.in) + min(vec, vecs - 1);
+      const uint32_t column = min(vec, vecs - 1);
       const uint32_t to = ring.tile(passed) + place<kBroadHeight>(own_row, own_vec);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        if (pass * kPassRows < rows) copy_async(to + pass * kPassRows * 128, column + starts[pass], vec < vecs);
+        if (pass * kPassRows < rows) copy_async(to + pass * kPassRows * 128, starts[pass] + column, vec < vecs);
       }
       full.expect_copies();
       __syncwarp();
@@ -190,7 +189,8 @@ void launch_broad(const BandedProduct& product, int processors, cudaStream_t str
     constexpr int kBytes = sizeof(Broad<F>);
     static_assert(kBytes <= 227 << 10);
     allow_shared_bytes<broad_kernel<F>, kBytes>();
-    run("multiplying by the experts' weights", broad_kernel<F>, {dim3(blocks), kThreads, kBytes, true}, stream, product);
+    run("multiplying by the experts' weights", broad_kernel<F>, {dim3(blocks), kThreads, kBytes, true}, stream,
+        product);
   });
 }
 

@@ -1,5 +1,5 @@
-// The dense product for a mixture of experts. It has the ring and the output of dense_gemm.cu, but finds its items on the
-// device: each is a tile of one expert's rows by some of that expert's outputs.
+// The dense product for a mixture of experts. It has the ring and the output of dense_gemm.cu, but finds its items on
+// the device: each is a tile of one expert's rows by some of that expert's outputs.
 #include <algorithm>
 #include <utility>
 
@@ -307,8 +307,8 @@ constexpr auto launchers(std::index_sequence<kTiles...>) {
 }  // namespace
 
 void launch(const ExpertsDense& product, const ProductPlan& plan, int processors, cudaStream_t stream) {
-  launchers(std::make_index_sequence<kExpertDenseTiles.size()>()).at(plan.tile)(product, plan.pairing, processors,
-                                                                                stream);
+  launchers(std::make_index_sequence<kExpertDenseTiles.size()>())
+      .at(plan.tile)(product, plan.pairing, processors, stream);
 }
 
 }  // namespace quire::cuda::sm90
