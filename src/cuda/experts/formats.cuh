@@ -23,8 +23,7 @@ template <DType kType>
 class Fp8Unpacker {
  public:
   Fp8Unpacker() = default;
-  __device__ Fp8Unpacker(uint32_t scales, uint32_t /*zeros*/)
-      : even_(__byte_perm(scales, 0, 0x1010)), odd_(__byte_perm(scales, 0, 0x3232)) {}
+  __device__ Fp8Unpacker(uint32_t scales, uint32_t /*zeros*/) : scales_(as_pair(scales)) {}
 
   __device__ uint4 operand(const integer::Piece<8>& piece, int index) const {
     const uint32_t low = piece.word(2 * index);
@@ -35,16 +34,16 @@ class Fp8Unpacker {
  private:
   using Pair = std::conditional_t<kType == DType::f16, __half2, __nv_bfloat162>;
 
+  static __device__ Pair as_pair(uint32_t word) { return reinterpret_cast<const Pair&>(word); }
+
   template <int kRow>
   __device__ uint32_t weights(uint32_t word) const {
-    const uint32_t codes = sm80::widen_pair<kType, kRow>(word);
-    const Pair product =
-        __hmul2(reinterpret_cast<const Pair&>(codes), reinterpret_cast<const Pair&>(kRow == 0 ? even_ : odd_));
+    const auto scale = kRow == 0 ? scales_.x : scales_.y;
+    const Pair product = __hmul2(as_pair(sm80::widen_pair<kType, kRow>(word)), Pair(scale, scale));
     return reinterpret_cast<const uint32_t&>(product);
   }
 
-  uint32_t even_;
-  uint32_t odd_;
+  Pair scales_;
 };
 
 struct WideUnpacker {
