@@ -271,7 +271,8 @@ class Mixture {
       moved += (high - low) * (high - low);
       norm += low * low;
     }
-    return std::sqrt(moved / norm);
+    constexpr double kColumnSpread = 1.3;  // a value's column of weights may be longer than the others
+    return kColumnSpread * std::sqrt(moved / norm);
   }
 
   void check(const Example& example, const std::string& plan) const {

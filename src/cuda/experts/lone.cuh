@@ -33,7 +33,7 @@ struct Lone {
   static constexpr __host__ __device__ int stages(bool gated) {
     return gated || F::kBits == 16 ? kGatedStages : kOtherStages;
   }
-  static constexpr int shared_bytes(bool gated) { return kLoneWarps * stages(gated) * sizeof(Stage); }
+  static constexpr int shared_bytes(bool gated) { return kLoneWarps * stages(gated) * int{sizeof(Stage)}; }
 };
 
 struct LoneShared {
@@ -169,7 +169,7 @@ __global__ void __launch_bounds__(kLoneWarps* kWarp, 4) lone_kernel(const __grid
   }
 #pragma unroll
   for (int i = 0; i < kLoneWarps; ++i) {
-    const float2 result = i < teams ? shared.sums[i * splits][pair] : float2{};
+    const float2 result = i < teams ? shared.sums[i << shift][pair] : float2{};
     sum = {fmaf(shared.weights[i], result.x, sum.x), fmaf(shared.weights[i], result.y, sum.y)};
   }
   out = pack_pair(sum.x, sum.y, F::kType);

@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kMaxThreads) route_kernel(const __grid_constan
   __syncthreads();
   await_previous();
 
-  const auto counter = [&](int expert) { return args.counters + expert * kCounterStride; };
+  const auto counter = [&](int expert) { return args.counters + int64_t{expert} * kCounterStride; };
   const int stride = static_cast<int>(gridDim.x) * kBlockWarps;
   for (int token = blockIdx.x * kBlockWarps + warp_number(); token < args.routes.tokens; token += stride) {
     pick_experts(args, token,

@@ -50,7 +50,7 @@ __device__ void fetch_weights(const BandedWeights& weights, const ExpertItem& it
   const uint64_t policy = cache_policy(item.only_tile);
   const int pairs = max(1, kPiecePlaces >> layout.group_shift) * kBandPairs;
   const int64_t first_pair = layout.pairs_at(item.expert, item.column, layout.group_of(piece * kPiecePlaces));
-  full.arrive_expecting(sizeof to.codes + pairs * (weights.zeros ? 6 : 4));
+  full.arrive_expecting(int{sizeof to.codes} + pairs * (weights.zeros ? 6 : 4));
   copy_run(shared_address(to.codes),
            static_cast<const uint4*>(weights.values) + layout.codes_at(item.expert, item.column, piece),
            sizeof to.codes, full, policy);
