@@ -97,8 +97,10 @@ void Timeline::add(std::vector<Step> steps, std::span<const Span> spans, bool la
   };
   for (; !steps_.empty() && ripe(); steps_.pop_front()) {
     const Step& step = steps_.front();
-    const auto before = std::ssize(take_through(rest, step.after_id));
-    if (end_) summary_.late_spans += before;  // those before the first step are from the load
+    // The load's records may come at any time: its thread's last buffer is not handed over until the end.
+    loaded_id_ = loaded_id_.value_or(step.after_id);
+    take_through(rest, *loaded_id_);
+    summary_.late_spans += std::ssize(take_through(rest, step.after_id));
     sum(step, take_through(rest, step.calls.back().last_id));
   }
   spans_.erase(spans_.begin(), spans_.end() - std::ssize(rest));

@@ -114,7 +114,8 @@ class Timeline {
   Rates rates_;
   std::deque<Step> steps_;
   std::vector<Span> spans_;
-  std::optional<int64_t> end_;  // of all that has been summed
+  std::optional<int64_t> loaded_id_;  // the last before the first step
+  std::optional<int64_t> end_;        // of all that has been summed
   Summary summary_;
 };
 

@@ -37,6 +37,14 @@ void expect_cost(const Cost& cost, const Cost& wanted) {
   EXPECT_DOUBLE_EQ(cost.floor, wanted.floor);
 }
 
+TEST(Profile, RecordsOfTheLoadAreNeverLate) {
+  Timeline timeline(kRates);
+  for (int64_t step = 2; step < 200; ++step)
+    timeline.add({step_after(5 * step)}, spans_after(5 * step, 130 * step), false);
+  timeline.add({}, std::vector<Span>{{3, 1, 2, "warm-up"}, {11, 3, 4, "of the first step"}}, true);
+  EXPECT_EQ(timeline.summary().late_spans, 1);
+}
+
 TEST(Profile, OverlappingKernelsShareOutTheStep) {
   Timeline timeline(kRates);
   timeline.add({step_after(10)}, std::vector<Span>{{3, 1, 2, "warm-up"}}, false);
