@@ -51,6 +51,15 @@ TEST_P(Ops, RopeStoreManyTokens) {
   }
 }
 
+// A GPU's blocks then share out the heads, and the last has fewer.
+TEST_P(Ops, RopeStoreManyHeads) {
+  const AttentionDesc desc = layer(dtype(), true, 65, 5, 128, 16);
+  for (const int tokens : {2, gpu() ? 259 : 5}) {
+    run(backend(), "heads", {.layer = desc, .rotate = true, .norm = true, .key_offsets = true, .mix = true},
+        {{0, tokens}, {40, 1}});
+  }
+}
+
 // Fast sines are far off at these angles.
 TEST_P(Ops, RopeStoreAtLatePositions) {
   PagedModel model(backend(), {.layer = layer(dtype(), true, 3, 1, 64, 128), .rotate = true}, {131072});

@@ -85,8 +85,8 @@ __device__ void store_any(void* base, int index, DType type, const Vec& v, float
   static_cast<uint2*>(base)[index] = {two(0) | two(2) << 16, two(4) | two(6) << 16};
 }
 
-// A block takes `block_tokens` tokens in turn. A head has `lanes` lanes, a power of two, of which head_size / 16 have
-// work.
+// A block takes a run of heads, for `block_tokens` tokens in turn. A head has `lanes` lanes, a power of two, of which
+// head_size / 16 have work.
 template <bool kPartial>
 __global__ void __launch_bounds__(kMostThreads, kPartial ? 1 : 2)
     rope_store_kernel(RopeStoreArgs args, Pages pages, int lane_shift, int block_tokens) {
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kMostThreads, kPartial ? 1 : 2)
   const int piece = spare_lane ? pieces - 1 : threadIdx.x & (lanes - 1);
 
   // The angles are made while the kernel before ends or, if that is past, while the rows are on their way to L2.
-  if (block_tokens > 1 && threadIdx.x == 0) {
+  if (block_tokens > 1 && threadIdx.x == 0 && blockIdx.y == 0) {
     const int row_pieces = all_heads * 2 * pieces;
     prefetch(static_cast<const uint4*>(args.qkv.data) + first_token * row_pieces, tokens * row_pieces * 16);
   }
@@ -120,10 +120,11 @@ __global__ void __launch_bounds__(kMostThreads, kPartial ? 1 : 2)
   }
   __syncthreads();
 
-  for (int first_head = 0, turn = 0; first_head < all_heads;) {
+  const int wanted = static_cast<int>((blockIdx.y * blockDim.x + threadIdx.x) >> lane_shift);
+#pragma unroll 1
+  for (int turn = 0; turn < tokens; ++turn) {
     const int64_t token = first_token + turn;
     const int64_t slot = slots[turn];
-    const int wanted = first_head + (threadIdx.x >> lane_shift);
     const int head = min(wanted, all_heads - 1);
     const bool is_query = head < layer.heads;
     const bool is_value = head >= layer.heads + layer.kv_heads;
@@ -175,10 +176,6 @@ __global__ void __launch_bounds__(kMostThreads, kPartial ? 1 : 2)
       if (!is_value) x = mixed;
     }
 
-    if (++turn == tokens) {
-      turn = 0;
-      first_head += blockDim.x >> lane_shift;
-    }
     if (spare_lane || wanted >= all_heads || (!is_query && slot < 0)) continue;
     const DType type = is_query ? args.q.dtype : layer.cache_dtype;
     const float factor = 1 / (is_query ? args.cache.q_scale : is_value ? args.cache.v_scale : args.cache.k_scale);
@@ -198,7 +195,8 @@ void launch(const RopeStoreArgs& args, bool inputs_done, cudaStream_t stream) {
   const auto lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(layer.head_size / (2 * kVec))));
   const int64_t work = int64_t{layer.heads + 2 * layer.kv_heads} * lanes;
   const int64_t block_tokens = std::clamp<int64_t>(ceil_div(args.qkv.rows, 256), 1, kMostTokens);
-  const Grid grid{dim3(ceil_div(args.qkv.rows, block_tokens)), threads_for(work, kMostThreads), 0,
+  const int64_t runs = ceil_div(work, kMostThreads);
+  const Grid grid{dim3(ceil_div(args.qkv.rows, block_tokens), runs), round_up(ceil_div(work, runs), kWarp), 0,
                   kStartsEarly && inputs_done};
   const auto kernel = args.rotated != 0 ? rope_store_kernel<true> : rope_store_kernel<false>;
   run("launching rope_store", kernel, grid, stream, args, Pages(layer, args.cache.pages),
