@@ -23,11 +23,19 @@ constexpr double kOutputRate = 44e3;      // sums that a block writes each micro
 constexpr double kLaunch = 2.5;           // microseconds
 
 constexpr int kRingBytes = 216 << 10;
+constexpr int kShortRingBytes = 156 << 10;
 constexpr int kMostStepBytes = 40 << 10;
 constexpr int kWindowBytes = 48 << 10;
 constexpr int kFewTokens = 64;
 
 int row_bytes_of(const sm90::DenseGemm& gemm) { return gemm.inputs * size_of(gemm.type); }
+
+bool is_handful(const sm90::DenseGemm& gemm) { return gemm.tokens > 4 && gemm.tokens <= 16; }
+
+// Whether the rings of all multiprocessors have room for the weights.
+bool is_held(const sm90::DenseGemm& gemm, int processors) {
+  return int64_t{gemm.outputs} * row_bytes_of(gemm) <= int64_t{processors} * kRingBytes;
+}
 
 // An item is a cluster's tiles.
 int count_items(const sm90::DenseGemm& gemm, const sm90::DensePlan& plan) {
@@ -63,6 +71,7 @@ sm90::DensePlan DensePlanner::complete(const sm90::DenseGemm& gemm, sm90::DenseP
 void DensePlanner::place(const sm90::DenseGemm& gemm, sm90::DensePlan& plan) const {
   const auto [height, width] = sm90::kDenseTiles.at(plan.tile);
   plan.ring_bytes = width > 128 ? kRingBytes - (8 << 10) : kRingBytes;  // a wide tile's output needs more room
+  if (is_handful(gemm) && width <= 32 && !is_held(gemm, processors_)) plan.ring_bytes = kShortRingBytes;
   const int size = plan.cluster_tokens * plan.cluster_outputs;
   const int most = size == 4 ? fours_ : processors_ / size;
   const int items = count_items(gemm, plan);
@@ -101,11 +110,11 @@ double DensePlanner::estimate(const sm90::DenseGemm& gemm, const sm90::DensePlan
 // With few tokens what counts is that the memory never rests between kernels, which the model cannot see. These rules
 // come from a search over whole layers (`time_layer search`) on an H100, and for 5 to 16 tokens on an H200.
 sm90::DensePlan DensePlanner::plan_few(const sm90::DenseGemm& gemm) const {
-  const bool held = int64_t{gemm.outputs} * row_bytes_of(gemm) <= int64_t{processors_} * kRingBytes;  // by the rings
+  const bool held = is_held(gemm, processors_);
+  const bool handful = is_handful(gemm);
   const bool many_waves = gemm.outputs > 128 * processors_;
-  int width = row_bytes_of(gemm) > 8192 ? 32 : 48;
+  int width = row_bytes_of(gemm) > 8192 ? 32 : held && handful ? 64 : 48;
   if (gemm.gated) width = 64;
-  const bool handful = gemm.tokens > 4 && gemm.tokens <= 16;
   if (many_waves && !(gemm.gated && handful)) width = gemm.tokens > 32 ? 128 : 32;
   const auto tile = std::ranges::find(sm90::kDenseTiles, width, &sm90::DenseTile::outputs) - sm90::kDenseTiles.begin();
   sm90::DensePlan plan = complete(gemm, {.tile = static_cast<int>(tile), .cluster_outputs = gemm.tokens > 4 ? 2 : 1});
@@ -113,7 +122,7 @@ sm90::DensePlan DensePlanner::plan_few(const sm90::DenseGemm& gemm) const {
   const bool fills = 4 * plan.clusters * plan.cluster_outputs > 3 * processors_;
   plan.lead = !held ? 8 : fills ? 1 : 3;
   if (handful) plan.depth = std::min(plan.depth, 4);
-  if (handful && !held) plan.lead = gemm.gated ? 3 : 1;
+  if (handful) plan.lead = held ? (gemm.outputs > gemm.inputs ? 1 : 3) : gemm.gated ? 3 : 32;
   return plan;
 }
 
