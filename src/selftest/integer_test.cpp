@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <set>
 #include <string>
 #include <utility>
@@ -51,6 +52,14 @@ constexpr IntegerScheme kKernelSchemes[] = {
     {Packing::gptq_v1, 8, {32, true, false, DType::f16}},
 };
 
+// Both sizes of code, with and without zero points, in groups of a step or more.
+constexpr IntegerScheme kSlimSchemes[] = {
+    kAwq,
+    {Packing::gptq, 4, {0, false, false, DType::bf16}},
+    {Packing::gptq_v1, 8, {128, true, false, DType::f16}},
+    {Packing::rows, 8, {0, false, false, DType::f32}},
+};
+
 // A matrix of `height` rows, repeated. No height is a multiple of a GPU's strips, so a misplaced one shows.
 struct LargeShape {
   int height, repeats, inputs;
@@ -61,6 +70,14 @@ struct LargeShape {
 const std::vector<LargeShape> kLargeShapes = {{264, 70, 328, {300, 128, 96, 64, 32, 17, 16, 8, 1}},
                                               {136, 38, 8200, {128, 97, 96, 65, 33, 32, 9, 8, 1}},
                                               {136, 376, 4104, {100, 20}}};
+
+// For Hopper's slim tiles, on 132 multiprocessors. The first has tiles of one strip and less than one turn, and the
+// others have each height, tiles across two bands, several rounds, rings that wrap, and last turns that are partial.
+const std::vector<LargeShape> kSlimShapes = {{72, 1, 64, {64, 9, 3, 1}},
+                                             {136, 23, 1344, {50, 40, 17, 16, 8, 5, 2, 1}},
+                                             {136, 54, 2176, {12, 7, 1}},
+                                             {136, 38, 8256, {8, 4, 1}},
+                                             {264, 110, 1152, {8, 1}}};
 
 bool is_widened_on_gpu(const Backend& backend, const LayerDesc& layer) {
   return backend.info().gpu && layer.int8_input.kind == Int8Input::none;
@@ -158,23 +175,47 @@ TEST_P(Ops, IntegerLinearTakesLongSumsManyTokensAndAnyHeight) {
   expect_products(backend(), random_, {random_, dtype(), {Packing::rows, 4, {32, true}}, heights, 72}, {3});
 }
 
+void expect_large(Backend& backend, Random& random, DType dtype, const IntegerScheme& scheme, const LargeShape& shape) {
+  IntegerLayer layer(random, dtype, scheme, {shape.height}, shape.inputs);
+  layer.repeat_parts(shape.repeats);
+  const Packed packed(backend, layer);
+  Matrix in = activations(random, shape.counts.front(), shape.inputs, dtype);
+  in[4][7] = kNan;
+  Matrix want = layer.product(in);
+  for (const int tokens : shape.counts) {
+    Device device(backend);
+    in.resize(tokens, in.cols);
+    want.resize(tokens, want.cols);
+    device.expect(packed.name(tokens), packed.multiply(device, in), want, tolerance(dtype), shape.height);
+  }
+}
+
 TEST_P(Ops, IntegerLinearOnEveryGpuTile) {
   if (!gpu()) GTEST_SKIP() << "only a GPU has these tiles";
   for (const LargeShape& shape : kLargeShapes) {
-    for (const IntegerScheme& scheme : kKernelSchemes) {
-      IntegerLayer layer(random_, dtype(), scheme, {shape.height}, shape.inputs);
-      layer.repeat_parts(shape.repeats);
-      const Packed packed(backend(), layer);
-      Matrix in = activations(random_, shape.counts.front(), shape.inputs, dtype());
-      in[4][7] = kNan;
-      Matrix want = layer.product(in);
-      for (const int tokens : shape.counts) {
-        Device device(backend());
-        in.resize(tokens, in.cols);
-        want.resize(tokens, want.cols);
-        device.expect(packed.name(tokens), packed.multiply(device, in), want, tolerance(dtype()), shape.height);
-      }
-    }
+    for (const IntegerScheme& scheme : kKernelSchemes) expect_large(backend(), random_, dtype(), scheme, shape);
+  }
+}
+
+TEST_P(Ops, IntegerLinearOnSlimTiles) {
+  if (!gpu()) GTEST_SKIP() << "only a GPU has these tiles";
+  for (const LargeShape& shape : kSlimShapes) {
+    for (const IntegerScheme& scheme : kSlimSchemes) expect_large(backend(), random_, dtype(), scheme, shape);
+  }
+}
+
+// A kernel may multiply by whole codes and take the zero points off afterwards. Inputs that are all positive, with a
+// few large ones, make the two terms far larger than their difference.
+TEST_P(Ops, IntegerLinearKeepsItsAccuracyWhenZeroPointsCancel) {
+  for (const IntegerScheme& scheme : kSlimSchemes) {
+    const IntegerLayer layer(random_, dtype(), scheme, {264}, 2048);
+    const Packed packed(backend(), layer);
+    Matrix in = activations(random_, 4, 2048, dtype());
+    for (auto& value : in.values) value = std::abs(value);
+    std::ranges::fill(in[1], 3);
+    for (int input = 5; input < in.cols; input += 300) in[2][input] = 2048;
+    Device device(backend());
+    device.expect(packed.name(in.rows), packed.multiply(device, in), layer.product(in), tolerance(packed.out_type()));
   }
 }
 
@@ -188,7 +229,7 @@ TEST_P(Ops, IntegerGatedLinear) {
   // As in Qwen3-32B and SmolLM2-135M.
   IntegerLayer large(random_, dtype(), kAwq, {200, 200}, 5120, true);
   large.repeat_parts(128);
-  expect_gated(backend(), random_, large, {1, 64, 250});
+  expect_gated(backend(), random_, large, {1, 6, 64, 250});
   const IntegerLayer small(random_, dtype(), {Packing::gptq_v1, 4, {64, true, true, DType::f16}}, {1536, 1536}, 576,
                            true);
   expect_gated(backend(), random_, small, {1, 150});
@@ -202,7 +243,7 @@ TEST_P(UntypedOps, IntegerLinearReordersMoreTokensThanItsWorkspaceHolds) {
 // On Hopper each kernel starts before the last has ended, and all the products share their workspaces.
 TEST_P(Ops, IntegerLinearsFollowEachOtherInAGraph) {
   constexpr int kHeight = 136;
-  const int repeats = gpu() ? 30 : 1;
+  const int repeats = gpu() ? 32 : 1;
   const int width = kHeight * repeats;
   std::array<IntegerLayer, 2> layers{
       {{random_, dtype(), kAwq, {kHeight}, width}, {random_, dtype(), kOrdered, {kHeight}, width}}};
@@ -274,8 +315,8 @@ TEST_P(Ops, IntegerLinearRefusesAtLoadWhatItCannotRun) {
   expect({64, 1 << 19, dtype(), WeightFormat::int4, {}, false, {32, false, true}}, "activation order");
 }
 
-integer::Layout layout_of(int outputs, int inputs) {
-  return integer::Layout({outputs, inputs, DType::f16, WeightFormat::int4, {}, false, {128}});
+integer::Layout layout_of(int outputs, int inputs, int group = 128) {
+  return integer::Layout({outputs, inputs, DType::f16, WeightFormat::int4, {}, false, {group}});
 }
 
 // Were the planner's model to change, the cases above might pass a kernel by.
@@ -289,7 +330,10 @@ TEST(IntegerPlans, TheGpuCasesReachEveryTileWholeAndCut) {
     int crossing = 0;
     for (const LargeShape& shape : kLargeShapes) {
       const integer::Layout layout = layout_of(shape.height * shape.repeats, shape.inputs);
+      const integer::Layout grouped = layout_of(layout.outputs, layout.inputs, 32);
       for (const int tokens : shape.counts) {
+        if (const integer::Plan plan = planner.choose(grouped, tokens); plan.schedule.whole_tiles > 0)
+          whole.insert(plan.tile);
         const integer::Plan plan = planner.choose(layout, tokens);
         const integer::Schedule& schedule = plan.schedule;
         if (schedule.whole_tiles > 0) whole.insert(plan.tile);
@@ -306,6 +350,39 @@ TEST(IntegerPlans, TheGpuCasesReachEveryTileWholeAndCut) {
     }
     EXPECT_GT(mixed, 0) << format_as(tier);
     EXPECT_GT(crossing, 0) << format_as(tier);
+  }
+}
+
+TEST(IntegerPlans, TheGpuCasesReachEverySlimTile) {
+  const integer::Planner planner(KernelTier::sm90, 132, false);
+  std::set<std::pair<int, int>> tiles;  // widths and heights
+  int most_rounds = 0;
+  for (const LargeShape& shape : kSlimShapes) {
+    for (const int tokens : shape.counts) {
+      const integer::SlimSchedule slim =
+          planner.choose(layout_of(shape.height * shape.repeats, shape.inputs), tokens).slim;
+      ASSERT_TRUE(slim) << shape.inputs << " inputs, " << tokens << " tokens";
+      most_rounds = std::max(most_rounds, slim.rounds);
+      for (int tile = 0; tile < slim.blocks * slim.rounds; ++tile) {
+        tiles.emplace(slim.width, slim.first_strip(0, tile + 1) - slim.first_strip(0, tile));
+      }
+    }
+  }
+  EXPECT_EQ(std::ssize(tiles), 2 * integer::SlimSchedule::kMostStrips);
+  EXPECT_GT(most_rounds, 1);
+}
+
+TEST(IntegerPlans, SlimTilesAreNeitherEmptyNorTooHigh) {
+  Random random;
+  for (int trial = 0; trial < 2000; ++trial) {
+    const integer::SlimSchedule slim(layout_of(8 + 8 * random.below(9000), 128), 1 + random.below(64),
+                                     1 + random.below(150));
+    ASSERT_LE(slim.height, integer::SlimSchedule::kMostStrips);
+    ASSERT_EQ(slim.first_strip(slim.blocks - 1, slim.rounds), slim.strips);
+    for (int tile = 0; tile < slim.blocks * slim.rounds; ++tile) {
+      const int strips = slim.first_strip(0, tile + 1) - slim.first_strip(0, tile);
+      ASSERT_TRUE(strips > 0 && strips <= slim.height);
+    }
   }
 }
 

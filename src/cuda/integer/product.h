@@ -52,5 +52,7 @@ void launch(const integer::Reorder& reorder, cudaStream_t stream);
 namespace quire::cuda::sm90 {
 // A step of its schedule is two pieces.
 void launch(const integer::Product& product, const integer::Plan& plan, cudaStream_t stream);
+// What that calls if the plan is slim.
+void launch_slim(const integer::Product& product, const integer::Plan& plan, cudaStream_t stream);
 void launch(const integer::Reorder& reorder, cudaStream_t stream);
 }  // namespace quire::cuda::sm90

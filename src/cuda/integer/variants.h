@@ -7,12 +7,12 @@
 
 namespace quire::cuda::integer {
 
-// Calls `launch.operator()<type, bits, tile>()` for the product and the plan. The tier has `kTiles` tiles.
+// Calls `launch.operator()<type, bits, tile>()` for the product and for one of `kTiles` tiles.
 template <size_t kTiles>
-void launch_variant(const Product& product, const Plan& plan, auto launch) {
+void launch_variant(const Product& product, size_t tile, auto launch) {
   const auto launch_if = [&]<DType kType, int kBits, size_t kTile>() {
     if constexpr (is_built(kType, kBits)) {
-      if (product.type == kType && product.layout.bits == kBits && plan.tile == kTile) {
+      if (product.type == kType && product.layout.bits == kBits && tile == kTile) {
         launch.template operator()<kType, kBits, kTile>();
       }
     }

@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void launch(const Product& product, const Plan& plan, cudaStream_t stream) {
-  launch_variant<kSm80Tiles.size()>(product, plan, [&]<DType kType, int kBits, size_t kTile>() {
+  launch_variant<kSm80Tiles.size()>(product, plan.tile, [&]<DType kType, int kBits, size_t kTile>() {
     using B = Block<kType, kBits, kSm80Tiles[kTile].width>;
     constexpr int kBytes = B::kStages * sizeof(typename B::Stage);
     allow_shared_bytes<integer_gemm_kernel<B>, kBytes>();

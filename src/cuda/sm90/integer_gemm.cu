@@ -1,6 +1,6 @@
 // out^T = W in^T for integer weights, on Hopper. A block stays on its multiprocessor and takes job after job. Two
-// threads have the copy engine fill a ring of steps, and each of 16 warps unpacks one strip into registers and
-// multiplies it by all the tile's tokens.
+// threads have the copy engine fill a ring of steps, and each of 8 or 16 warps unpacks its strips into registers
+// and multiplies them by all the tile's tokens.
 //
 // The kernel is launched early, and fills the ring with weights while the kernels before it end.
 #include <algorithm>
@@ -39,7 +39,9 @@ struct Shape {
   static constexpr int kWidth = kSm90Tiles[kTile].width;
   static constexpr bool kWarpwise = kSm90Tiles[kTile].warpwise;
   static constexpr bool kTradesRegisters = kWidth > 32;
-  static constexpr int kWarps = kBandStrips + (kTradesRegisters ? 4 : 2);
+  static constexpr int kStrips = kSm90Tiles[kTile].paired ? 2 : 1;  // of a warp
+  static constexpr int kConsumers = kBandStrips / kStrips;
+  static constexpr int kWarps = kConsumers + (kTradesRegisters ? 4 : 2);
   static constexpr int kPieceTokenBytes = kWidth * kTokenBytes;
   static constexpr int kCodesOffset = kStepPieces * kPieceTokenBytes;
   static constexpr int kCodeBytes = kBandRows * kStepPlaces * kBits / 8;
@@ -109,12 +111,14 @@ class Consumer {
       const int count = job.end - job.begin;
       params_.product.layout.group_of(kStepPlaces - 1) > 0 ? add_steps<true>(sums, count)
                                                            : add_steps<false>(sums, count);
-      write_strip<S::kType>(params_.product, params_.schedule, job, strip_, sums[0]);
+#pragma unroll
+      for (int i = 0; i < S::kStrips; ++i)
+        write_strip<S::kType>(params_.product, params_.schedule, job, strip_ + i, sums[i]);
     }
   }
 
  private:
-  using Sums = float[1][S::kWidth / kOctet][4];
+  using Sums = float[S::kStrips][S::kWidth / kOctet][4];
 
   __device__ const std::byte* slot() const { return ring_ + static_cast<ptrdiff_t>(cursor_.slot * params_.slot_bytes); }
 
@@ -201,27 +205,27 @@ class Consumer {
   const IntegerParams& params_;
   const std::byte* ring_;
   Cursor cursor_;
-  int strip_;
+  int strip_;  // the first
 };
 
 template <class S>
-__global__ void __launch_bounds__(S::kWarps* kWarp, 1)
+__global__ void __launch_bounds__(S::kWarps* kWarp, S::kStrips)
     integer_gemm_kernel(const __grid_constant__ IntegerParams params) {
   extern __shared__ __align__(1024) std::byte bytes[];
   const uint32_t ring = shared_address(bytes);
   const Cursor cursor{ring + params.slots * params.slot_bytes};
-  if (threadIdx.x == kBandStrips * kWarp) prefetch_map(params.in);
+  if (threadIdx.x == S::kConsumers * kWarp) prefetch_map(params.in);
   const int warp = warp_number();
-  cursor.init(params.slots, kBandStrips, warp, S::kWarps);
+  cursor.init(params.slots, S::kConsumers, warp, S::kWarps);
   __syncthreads();
 
-  if (warp >= kBandStrips) {
+  if (warp >= S::kConsumers) {
     if constexpr (S::kTradesRegisters) give_registers<32>();
-    if (warp == kBandStrips && elect_one()) fetch_weights<S>(params, ring, cursor);
-    if (warp == kBandStrips + 1 && elect_one()) fetch_tokens<S>(params, ring, cursor);
+    if (warp == S::kConsumers && elect_one()) fetch_weights<S>(params, ring, cursor);
+    if (warp == S::kConsumers + 1 && elect_one()) fetch_tokens<S>(params, ring, cursor);
   } else {
     if constexpr (S::kTradesRegisters) take_registers<112>();
-    Consumer<S>(params, bytes, cursor, warp).run();
+    Consumer<S>(params, bytes, cursor, warp * S::kStrips).run();
   }
 }
 
@@ -246,7 +250,8 @@ void launch_tiles(const Product& product, const Plan& plan, cudaStream_t stream)
 }  // namespace
 
 void launch(const Product& product, const Plan& plan, cudaStream_t stream) {
-  launch_variant<kSm90Tiles.size()>(product, plan, [&]<DType kType, int kBits, size_t kTile>() {
+  if (plan.slim) return launch_slim(product, plan, stream);
+  launch_variant<kSm90Tiles.size()>(product, plan.tile, [&]<DType kType, int kBits, size_t kTile>() {
     launch_tiles<Shape<kType, kBits, kTile>>(product, plan, stream);
   });
   launch_merge(product, plan.schedule, stream);
