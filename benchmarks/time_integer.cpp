@@ -1,5 +1,5 @@
-// Checks and times the four products of a Qwen3-32B AWQ layer, under the chosen plan and under each other one. The
-// argument `sm80` chooses that tier, and `bfloat16` that type, for which only the chosen plans run.
+// Checks and times the products of an AWQ layer of Qwen3-32B, and those of Qwen3-30B-A3B's attention, under the chosen
+// plan and under others. The arguments `sm80` and `bfloat16` choose that tier and that type.
 #include <bit>
 #include <cmath>
 #include <cstdio>
@@ -25,6 +25,7 @@ using cuda::integer::Plan;
 struct Shape {
   const char* name;
   int outputs, inputs;
+  bool normed = false;  // a norm comes before it
   bool gated = false;
 
   int out_width() const { return gated ? outputs / 2 : outputs; }
@@ -33,9 +34,12 @@ struct Shape {
 
 constexpr int kWidth = 5120;
 constexpr int kWideWidth = 25600;
-constexpr std::array kShapes{Shape{"qkv", 10240, kWidth}, Shape{"o", kWidth, 8192},
-                             Shape{"gate_up", 2 * kWideWidth, kWidth, true}, Shape{"down", kWidth, kWideWidth}};
-constexpr std::array kCounts{1, 8, 16, 32, 64, 96, 128, 256, 512, 1064, 2048, kMaxTokens};
+constexpr std::array kDenseShapes{Shape{"32B qkv", 10240, kWidth, true}, Shape{"32B o", kWidth, 8192},
+                                  Shape{"32B gate_up", 2 * kWideWidth, kWidth, true, true},
+                                  Shape{"32B down", kWidth, kWideWidth}};
+constexpr std::array kSmallShapes{Shape{"30B-A3B qkv", 5120, 2048, true}, Shape{"30B-A3B o", 2048, 4096}};
+constexpr std::array kFewTokens{1, 2, 4, 8, 16, 32, 64};
+constexpr std::array kManyTokens{96, 128, 256, 512, 1064, 2048, kMaxTokens};
 constexpr int kGroup = 128;
 constexpr int kDistinctTokens = 7;  // the input repeats, so that few rows need a reference
 
@@ -134,10 +138,99 @@ class Example {
   std::vector<Column> want_;
 };
 
-// Changes a plan, or gives none where it does not apply.
+// Gives no plan where it does not apply.
 struct Variant {
   std::string name;
-  std::function<std::optional<Plan>(const Layout&, int tokens, Plan chosen)> plan;
+  std::function<std::optional<Plan>(const Layout&, int tokens)> plan;
+};
+
+class Variants {
+ public:
+  explicit Variants(const cuda::integer::Planner& planner) : planner_(planner) {}
+
+  std::vector<Variant> for_few_tokens() const {
+    return {chosen(),
+            {"banded", [this](const Layout& layout, int tokens) { return planner_.choose_banded(layout, tokens); }},
+            with_cut("banded, within", Cut::within),
+            with_cut("banded, across", Cut::across),
+            with_width("16 wide, within", 16),
+            with_width("32 wide, within", 32),
+            paired("paired, 216K", 216),
+            paired("paired, 108K", 108),
+            slim("slim exact", {.folds = false}),
+            slim("slim exact, 3 teams, 227K", {.folds = false, .teams = 3, .shared_bytes = 227 << 10}),
+            slim("slim folded", {}),
+            slim("slim folded, 227K", {.shared_bytes = 227 << 10}),
+            slim("slim folded, 3 teams", {.teams = 3}),
+            slim("slim folded, 3 teams, 227K", {.teams = 3, .shared_bytes = 227 << 10}),
+            slim("slim folded, window 20K", {.window_bytes = 20 << 10}),
+            slim("slim folded, window 72K", {.window_bytes = 72 << 10})};
+  }
+
+  std::vector<Variant> for_many_tokens() const {
+    std::vector variants{chosen(), with_cut("none", Cut::none), with_cut("within", Cut::within),
+                         with_cut("across", Cut::across)};
+    for (int tile = 0; tile < std::ssize(planner_.tiles()); ++tile) {
+      const int width = planner_.tiles()[tile].width;
+      if (width < 64) continue;
+      variants.push_back(
+          {fmt::format("{} wide, across", width), [=, this](const Layout& layout, int tokens) -> std::optional<Plan> {
+             if (tokens > 2048) return {};
+             return planner_.make(layout, tokens, tile, Cut::across);
+           }});
+    }
+    return variants;
+  }
+
+ private:
+  Variant chosen() const {
+    return {"chosen", [this](const Layout& layout, int tokens) { return planner_.choose(layout, tokens); }};
+  }
+
+  Variant with_cut(const char* name, Cut cut) const {
+    return {name, [this, cut](const Layout& layout, int tokens) {
+              return planner_.make(layout, tokens, planner_.choose_banded(layout, tokens).tile, cut);
+            }};
+  }
+
+  // For several tiles of tokens.
+  Variant with_width(const char* name, int width) const {
+    return {name, [this, width](const Layout& layout, int tokens) -> std::optional<Plan> {
+              if (tokens <= width) return {};
+              return planner_.make(layout, tokens, planner_.choose_banded(layout, width).tile, Cut::within);
+            }};
+  }
+
+  Variant paired(const char* name, int ring_kib) const {
+    return {name, [this, ring_kib](const Layout& layout, int tokens) -> std::optional<Plan> {
+              const auto tiles = planner_.tiles();
+              const auto tile =
+                  std::ranges::find_if(tiles, [&](auto one) { return one.paired && one.width >= tokens; });
+              if (tile == tiles.end()) return {};
+              Plan plan = planner_.choose_banded(layout, tokens);
+              plan.tile = static_cast<int>(tile - tiles.begin());
+              plan.ring_bytes = ring_kib << 10;
+              return plan;
+            }};
+  }
+
+  Variant slim(const char* name, cuda::integer::SlimTuning tuning) const {
+    return {name, [this, tuning](const Layout& layout, int tokens) -> std::optional<Plan> {
+              if (!planner_.allows_slim(layout)) return {};
+              Plan plan = planner_.make_slim(layout, tokens);
+              plan.tuning = tuning;
+              return plan;
+            }};
+  }
+
+  const cuda::integer::Planner& planner_;
+};
+
+// A line of a table. An empty op leaves its cell empty.
+struct Row {
+  std::string name;
+  std::function<std::function<void(int repeat)>(int tokens)> op;
+  std::function<bool(int tokens)> is_right;  // after the op, or none
 };
 
 // It has a stream and products of its own, since the back end takes no plan.
@@ -149,58 +242,29 @@ class Rig {
         type_(type),
         gemm_(backend_, stream_.get(), {}),
         out_(backend_.allocate(int64_t{kMaxTokens} * 2 * kWideWidth * size_of(type))) {
-    for (const Shape& shape : kShapes) load(shape);
+    for (const Shape& shape : kDenseShapes) load(dense_, shape);
+    for (const Shape& shape : kSmallShapes) load(small_, shape);
   }
 
-  void time_products(bool all) {
-    for (const Loaded& matrix : matrices_) {
-      print_head(matrix.shape.name, kCounts);
-      fmt::print("{:16}", "width, cut");
-      for (const int tokens : kCounts) {
-        const auto schedule = gemm_.planner().choose(matrix.layout, tokens).schedule;
-        const char* cut = schedule.cut_tiles == 0 ? "n" : schedule.stride % schedule.quota == 0 ? "w" : "a";
-        fmt::print("{:7}{}", schedule.width, cut);
-      }
-      end_line();
-      for (const Variant& variant : product_variants(all)) time_product(matrix, variant);
-      if (all) time_dense(matrix);
+  // Many tokens come last, since they heat the GPU.
+  void time_all() {
+    const Variants variants(gemm_.planner());
+    time_layer("32B layer", dense_, variants.for_few_tokens());
+    time_layer("30B-A3B norm, qkv, o", small_, variants.for_few_tokens());
+    for (const auto* matrices : {&small_, &dense_}) {
+      for (const Loaded& matrix : *matrices) time_product(matrix, variants.for_few_tokens(), kFewTokens);
     }
-  }
-
-  // The products in their order, with the norms between them and no attention.
-  void time_layer(bool all) {
-    const std::span counts = std::span(kCounts).first(5);
-    const Buffer ones = backend_.uploaded(std::vector<float>(kWidth, 1));
-    const Buffer residual = backend_.zeroed(int64_t{counts.back()} * kWidth * size_of(type_));
-    const Buffer normed = backend_.allocate(residual.bytes());
-    print_head("layer", counts);
-    for (const Variant& variant : layer_variants(all)) {
-      fmt::print("{:16}", variant.name);
-      for (const int tokens : counts) {
-        const AddNormArgs norm{.delta = out_.view(type_, tokens, kWidth),
-                               .residual = residual.view(type_, tokens, kWidth),
-                               .weight = ones.as<float>(),
-                               .eps = 1e-6F,
-                               .out = {.values = normed.view(type_, tokens, kWidth)}};
-        fmt::print("{:8.1f}", time(8, [&](int) {
-                     for (const Loaded& matrix : matrices_) {
-                       if (matrix.shape.inputs == kWidth) {
-                         hopper() ? cuda::sm90::launch(norm, stream_.get()) : cuda::sm80::launch(norm, stream_.get());
-                       }
-                       multiply(matrix, tokens, *plan_of(matrix, tokens, variant), 0);
-                     }
-                   }));
-      }
-      end_line();
+    for (const auto* matrices : {&small_, &dense_}) {
+      for (const Loaded& matrix : *matrices) time_product(matrix, variants.for_many_tokens(), kManyTokens);
     }
-  }
-
-  void conclude() const {
     fmt::println("worst error {:.2g}", worst_error_);
     if (wrong_ > 0) fail("{} products, marked with !, were wrong", wrong_);
   }
 
  private:
+  using Op = std::function<void(int repeat)>;
+  using Replay = cuda::Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+
   struct Loaded {
     Shape shape;
     Example example;
@@ -208,79 +272,19 @@ class Rig {
     std::vector<PackedWeight> copies;  // enough that, taken in turn, none is still in L2
   };
 
-  bool hopper() const { return backend_.info().tier == KernelTier::sm90; }
-
-  static void end_line() {
-    fmt::println("");
-    std::fflush(stdout);
-  }
-
-  static void print_head(const char* name, std::span<const int> counts) {
-    fmt::print("\n{:16}", name);
-    for (const int tokens : counts) fmt::print("{:8}", tokens);
-    end_line();
-  }
-
-  void load(const Shape& shape) {
+  void load(std::list<Loaded>& matrices, const Shape& shape) {
     const Choice choice = gemm_.select(
         {shape.outputs, shape.inputs, type_, WeightFormat::int4, {}, shape.gated, {kGroup, true, false, DType::f16}});
-    Loaded& matrix = matrices_.emplace_back(shape, Example(bench_, shape, type_), Layout(choice.layer));
-    matrix.copies.resize(std::bit_ceil<uint64_t>(ceil_div(int64_t{160} << 20, choice.bytes)));
+    Loaded& matrix = matrices.emplace_back(shape, Example(bench_, shape, type_), Layout(choice.layer));
+    matrix.copies.resize(std::bit_ceil<uint64_t>(ceil_div(int64_t{128} << 20, choice.bytes)));
     std::chrono::duration<double> last{};
     for (PackedWeight& copy : matrix.copies) {
       const auto start = std::chrono::steady_clock::now();
       copy = gemm_.pack(choice, {&matrix.example.part, 1});
       last = std::chrono::steady_clock::now() - start;
     }
-    fmt::print("{}: {}, packed at {:.1f} GB/s", shape.name, choice.kernel, 1e-9 * choice.bytes / last.count());
-    end_line();
-  }
-
-  Variant with_cut(const char* name, Cut cut) const {
-    return {name, [this, cut](const Layout& layout, int tokens, const Plan& chosen) {
-              return gemm_.planner().make(layout, tokens, chosen.tile, cut);
-            }};
-  }
-
-  static Variant as_chosen() {
-    return {"chosen", [](const Layout&, int, const Plan& chosen) { return chosen; }};
-  }
-
-  std::vector<Variant> product_variants(bool all) const {
-    if (!all) return {as_chosen()};
-    std::vector variants{as_chosen(), with_cut("cut: none", Cut::none), with_cut("cut: within", Cut::within),
-                         with_cut("cut: across", Cut::across)};
-    const auto tiles = gemm_.planner().tiles();
-    for (int tile = 1; tile < std::ssize(tiles); ++tile) {
-      const int width = tiles[tile].width;
-      variants.push_back({fmt::format("{} {}, across", width, tiles[tile].warpwise ? "mma" : "wgmma"),
-                          [=, this](const Layout& layout, int tokens, const Plan&) -> std::optional<Plan> {
-                            if (4 * tokens < width || (width < 64 && tokens > 2 * width)) return {};
-                            return gemm_.planner().make(layout, tokens, tile, Cut::across);
-                          }});
-    }
-    return variants;
-  }
-
-  std::vector<Variant> layer_variants(bool all) const {
-    if (!all) return {as_chosen()};
-    std::vector variants{as_chosen(), with_cut("cut: within", Cut::within), with_cut("cut: across", Cut::across)};
-    variants.push_back({"gate_up whole", [this](const Layout& layout, int tokens, const Plan& chosen) {
-                          return layout.gated ? gemm_.planner().make(layout, tokens, chosen.tile, Cut::none) : chosen;
-                        }});
-    if (!hopper()) return variants;
-    for (const auto& [window, ring] : {std::pair{2, 216}, {5, 216}, {18, 216}, {3, 160}, {3, 108}}) {
-      variants.push_back({fmt::format("window {}, {}K", window, ring), [=](const Layout&, int, Plan plan) {
-                            plan.window = window;
-                            plan.ring_bytes = ring << 10;
-                            return plan;
-                          }});
-    }
-    return variants;
-  }
-
-  std::optional<Plan> plan_of(const Loaded& matrix, int tokens, const Variant& variant) const {
-    return variant.plan(matrix.layout, tokens, gemm_.planner().choose(matrix.layout, tokens));
+    fmt::println("{}: {}, {:.1f} MB, packed at {:.1f} GB/s", shape.name, choice.kernel, 1e-6 * choice.bytes,
+                 1e-9 * choice.bytes / last.count());
   }
 
   Tensor out(const Loaded& matrix, int tokens) const { return out_.view(type_, tokens, matrix.shape.out_width()); }
@@ -289,77 +293,150 @@ class Rig {
     gemm_.multiply(matrix.example.in(tokens), matrix.copies[repeat % matrix.copies.size()], out(matrix, tokens), plan);
   }
 
-  static int repeats_for(int tokens) { return tokens <= 256 ? 16 : tokens <= 2048 ? 8 : 2; }
+  // The products in their order, with the norms between them and no attention.
+  void time_layer(const char* name, const std::list<Loaded>& matrices, const std::vector<Variant>& variants) {
+    const int width = matrices.front().shape.inputs;
+    const Buffer ones = backend_.uploaded(std::vector<float>(width, 1));
+    const Buffer residual = backend_.zeroed(int64_t{kFewTokens.back()} * width * size_of(type_));
+    const Buffer normed = backend_.allocate(residual.bytes());
+    const auto norm = [&](int tokens) {
+      const AddNormArgs args{.delta = out_.view(type_, tokens, width),
+                             .residual = residual.view(type_, tokens, width),
+                             .weight = ones.as<float>(),
+                             .eps = 1e-6F,
+                             .out = {.values = normed.view(type_, tokens, width)}};
+      const bool hopper = backend_.info().tier == KernelTier::sm90;
+      hopper ? cuda::sm90::launch(args, stream_.get()) : cuda::sm80::launch(args, stream_.get());
+    };
+    std::vector<Row> rows;
+    rows.reserve(variants.size());
+    for (const Variant& variant : variants) {
+      rows.push_back({variant.name, [&](int tokens) -> Op {
+                        if (!variant.plan(matrices.front().layout, tokens)) return {};
+                        return [&, tokens](int repeat) {
+                          for (const Loaded& matrix : matrices) {
+                            if (matrix.shape.normed) norm(tokens);
+                            if (const auto plan = variant.plan(matrix.layout, tokens))
+                              multiply(matrix, tokens, *plan, repeat);
+                          }
+                        };
+                      }});
+    }
+    print_table(name, kFewTokens, rows, static_cast<int>(matrices.front().copies.size()));
+  }
 
-  // Microseconds for one op: the best of two replays, each of which follows another.
-  double time(int repeats, const std::function<void(int repeat)>& op) const {
-    cudaStream_t stream = stream_.get();
-    op(0);
+  void time_product(const Loaded& matrix, const std::vector<Variant>& variants, std::span<const int> counts) {
+    const Shape& shape = matrix.shape;
+    const auto is_right = [&](int tokens) {
+      const double error = matrix.example.error(backend_, out(matrix, tokens));
+      worst_error_ = std::max(worst_error_, error);
+      backend_.fill(out_.data(), 0xff, out(matrix, tokens).bytes());
+      return error <= (shape.gated ? 2 : 1) * (type_ == DType::bf16 ? 0x1p-7 : 0x1p-10);
+    };
+    std::vector<Row> rows;
+    rows.reserve(variants.size() + 1);
+    for (const Variant& variant : variants) {
+      const auto op = [&](int tokens) -> Op {
+        const std::optional<Plan> plan = variant.plan(matrix.layout, tokens);
+        if (!plan) return {};
+        return [&, tokens, plan = *plan](int repeat) { multiply(matrix, tokens, plan, repeat); };
+      };
+      rows.push_back({variant.name, op, is_right});
+    }
+    const bool many = counts.front() == kManyTokens.front();
+    if (many) rows.push_back(wide_row(matrix));
+    print_table(shape.name, counts, rows, std::max(16, static_cast<int>(matrix.copies.size())));
+
+    fmt::print("{:28}", "banded: width, cut");
+    for (const int tokens : counts) {
+      const auto schedule = gemm_.planner().choose_banded(matrix.layout, tokens).schedule;
+      const char* cut = schedule.cut_tiles == 0 ? "n" : schedule.stride % schedule.quota == 0 ? "w" : "a";
+      fmt::print("{:7}{}", schedule.width, cut);
+    }
+    fmt::println("");
+  }
+
+  // What the same shape takes with 16-bit weights, where the arithmetic is the bound.
+  Row wide_row(const Loaded& matrix) {
+    const Shape& shape = matrix.shape;
+    if (!wide_) wide_.emplace(backend_, stream_.get(), cuda::Options{});
+    wide_weight_ = {.choice = wide_->select({shape.outputs, shape.inputs, type_, WeightFormat::wide, {}, shape.gated}),
+                    .values = bench_.random_buffer(type_, int64_t{shape.outputs} * shape.inputs)};
+    return {"16-bit weights", [&](int tokens) -> Op {
+              if (tokens < 256) return {};
+              return [&, tokens](int) {
+                const Activation in{.values = matrix.example.in(tokens)};
+                if (shape.gated && wide_->try_fused({in, &wide_weight_, {}, {.values = out(matrix, tokens)}})) return;
+                wide_->run({in, &wide_weight_, out_.view(type_, tokens, shape.outputs)});
+              };
+            }};
+  }
+
+  // A graph has `repeats` ops, or fewer with many tokens.
+  void print_table(const char* name, std::span<const int> counts, const std::vector<Row>& rows, int repeats) {
+    std::vector<std::string> lines(rows.size());
+    fmt::print("\n{:28}", name);
+    for (const int tokens : counts) {
+      fmt::print("{:8}", tokens);
+      const int ops = tokens <= 256 ? repeats : tokens <= 2048 ? 8 : 2;
+      std::vector<Replay> replays(rows.size());
+      std::vector<bool> wrong(rows.size());
+      for (size_t i = 0; i < rows.size(); ++i) {
+        const Op op = rows[i].op(tokens);
+        if (!op) continue;
+        check(cudaDeviceSynchronize(), "clearing the output");
+        op(0);
+        check(cudaStreamSynchronize(stream_.get()), rows[i].name.c_str());
+        wrong[i] = rows[i].is_right && !rows[i].is_right(tokens);
+        replays[i] = record(ops, op);
+      }
+      wrong_ += static_cast<int>(std::ranges::count(wrong, true));
+      const std::vector<double> times = race(replays);
+      for (size_t i = 0; i < rows.size(); ++i) {
+        lines[i] +=
+            fmt::format("{:>8}", replays[i] ? fmt::format("{}{:.1f}", wrong[i] ? "!" : "", times[i] / ops) : "");
+      }
+    }
+    fmt::println("");
+    for (size_t i = 0; i < rows.size(); ++i) fmt::println("{:28}{}", rows[i].name, lines[i]);
+    std::fflush(stdout);
+  }
+
+  Replay record(int repeats, const Op& op) const {
     cudaGraph_t recorded = nullptr;
-    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing");
+    check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed), "capturing");
     for (int repeat = 0; repeat < repeats; ++repeat) op(repeat);
-    check(cudaStreamEndCapture(stream, &recorded), "capturing");
+    check(cudaStreamEndCapture(stream_.get(), &recorded), "capturing");
     const cuda::Owned<cudaGraph_t, cudaGraphDestroy> graph(recorded);
     cudaGraphExec_t made = nullptr;
     check(cudaGraphInstantiate(&made, recorded), "building a graph");
-    const cuda::Owned<cudaGraphExec_t, cudaGraphExecDestroy> replay(made);
-    std::array<cuda::Event, 3> ends;
+    return Replay(made);
+  }
+
+  // Microseconds for each. After a round to warm up they run forwards and then backwards, so that heat favours none.
+  std::vector<double> race(const std::vector<Replay>& replays) const {
+    const size_t count = replays.size();
+    const auto runner = [&](size_t turn) { return turn < 2 * count ? turn % count : 3 * count - 1 - turn; };
+    std::vector<cuda::Event> ends(3 * count);
     for (cuda::Event& end : ends) {
       cudaEvent_t event = nullptr;
       check(cudaEventCreate(&event), "making an event");
       end.reset(event);
-      check(cudaGraphLaunch(made, stream), "launching a graph");
-      check(cudaEventRecord(event, stream), "recording an event");
     }
-    check(cudaStreamSynchronize(stream), "running products");
-    std::array<float, 2> times{};
-    for (int i = 0; i < 2; ++i)
-      check(cudaEventElapsedTime(&times.at(i), ends.at(i).get(), ends.at(i + 1).get()), "timing");
-    return 1e3 * std::ranges::min(times) / repeats;
-  }
-
-  void time_product(const Loaded& matrix, const Variant& variant) {
-    const double allowed = (matrix.shape.gated ? 2 : 1) * (type_ == DType::bf16 ? 0x1p-7 : 0x1p-10);
-    std::vector<double> times;
-    fmt::print("{:16}", variant.name);
-    for (const int tokens : kCounts) {
-      const std::optional<Plan> plan = plan_of(matrix, tokens, variant);
-      if (!plan) {
-        fmt::print("{:8}", "");
-        continue;
-      }
-      backend_.fill(out_.data(), 0xff, out(matrix, tokens).bytes());
-      times.push_back(time(repeats_for(tokens), [&](int repeat) { multiply(matrix, tokens, *plan, repeat); }));
-      const double error = matrix.example.error(backend_, out(matrix, tokens));
-      const bool right = error <= allowed;
-      worst_error_ = std::max(worst_error_, error);
-      wrong_ += right ? 0 : 1;
-      fmt::print("{:>8}", fmt::format("{}{:.1f}", right ? "" : "!", times.back()));
+    check(cudaDeviceSynchronize(), "clearing the output");
+    for (size_t turn = 0; turn < ends.size(); ++turn) {
+      if (const Replay& replay = replays[runner(turn)])
+        check(cudaGraphLaunch(replay.get(), stream_.get()), "launching a graph");
+      check(cudaEventRecord(ends[turn].get(), stream_.get()), "recording an event");
     }
-    if (times.size() == kCounts.size()) {
-      fmt::print("  {:.2f} TB/s, {:.0f} TFLOP/s", 1e-6 * matrix.copies.front().choice.bytes / times.front(),
-                 2e-6 * matrix.shape.weights() * kMaxTokens / times.back());
+    check(cudaStreamSynchronize(stream_.get()), "running products");
+    std::vector<double> times(count);
+    for (size_t turn = count; turn < ends.size(); ++turn) {
+      float milliseconds = 0;
+      check(cudaEventElapsedTime(&milliseconds, ends[turn - 1].get(), ends[turn].get()), "timing");
+      times[runner(turn)] += 1e3 * milliseconds / 2;
     }
-    end_line();
-  }
-
-  // What the same shape takes with 16-bit weights, where the arithmetic is the bound.
-  void time_dense(const Loaded& matrix) {
-    const Shape& shape = matrix.shape;
-    if (!dense_) dense_.emplace(backend_, stream_.get(), cuda::Options{});
-    const PackedWeight weight{
-        .choice = dense_->select({shape.outputs, shape.inputs, type_, WeightFormat::wide, {}, shape.gated}),
-        .values = bench_.random_buffer(type_, int64_t{shape.outputs} * shape.inputs)};
-    fmt::print("{:16}", "16-bit weights");
-    for (const int tokens : kCounts) {
-      const Activation in{.values = matrix.example.in(tokens)};
-      const auto op = [&](int) {
-        if (shape.gated && dense_->try_fused({in, &weight, {}, {.values = out(matrix, tokens)}})) return;
-        dense_->run({in, &weight, out_.view(type_, tokens, shape.outputs)});
-      };
-      fmt::print("{:>8}", tokens < 256 ? "" : fmt::format("{:.1f}", time(repeats_for(tokens), op)));
-    }
-    end_line();
+    return times;
   }
 
   Bench& bench_;
@@ -367,9 +444,11 @@ class Rig {
   DType type_;
   cuda::Stream stream_ = cuda::make_stream();
   cuda::IntegerGemm gemm_;
-  std::optional<cuda::Gemm> dense_;
+  std::optional<cuda::Gemm> wide_;
+  PackedWeight wide_weight_;
   Buffer out_;
-  std::list<Loaded> matrices_;
+  std::list<Loaded> dense_;
+  std::list<Loaded> small_;
   double worst_error_ = 0;
   int wrong_ = 0;
 };
@@ -380,9 +459,6 @@ class Rig {
 int main(int argc, char** argv) {
   const bool bfloat16 = std::ranges::count(std::span(argv, argc), std::string_view("bfloat16")) > 0;
   return quire::run_bench(argc, argv, [&](quire::Bench& bench) {
-    quire::Rig rig(bench, bfloat16 ? quire::DType::bf16 : quire::DType::f16);
-    rig.time_layer(!bfloat16);
-    rig.time_products(!bfloat16);
-    rig.conclude();
+    quire::Rig(bench, bfloat16 ? quire::DType::bf16 : quire::DType::f16).time_all();
   });
 }
