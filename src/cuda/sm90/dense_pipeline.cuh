@@ -42,10 +42,10 @@ struct DenseParams {
   int items;
 };
 
-template <int kTile>
-struct Shape {
-  static constexpr int kTokens = kDenseTiles[kTile].tokens;
-  static constexpr int kWidth = kDenseTiles[kTile].outputs;
+template <int kTileTokens, int kTileOutputs>
+struct TileShape {
+  static constexpr int kTokens = kTileTokens;
+  static constexpr int kWidth = kTileOutputs;
   static constexpr int kConsumers = kTokens / kGroupTokens * kGroupThreads;
   static constexpr bool kTradesRegisters = kTokens > kGroupTokens&& kWidth > 128;
   static constexpr int kThreads = kConsumers + (kTradesRegisters ? kGroupThreads : 2 * kWarp);
@@ -55,6 +55,9 @@ struct Shape {
     Cursor::Barriers barriers;
   };
 };
+
+template <int kTile>
+struct Shape : TileShape<kDenseTiles[kTile].tokens, kDenseTiles[kTile].outputs> {};
 
 // A block's place in its cluster. Nothing is fetched until this and the first Corner are known, so they avoid division.
 struct Member {
@@ -139,6 +142,39 @@ __device__ void pin(int (&sums)[kGroups][4]) {
 }
 using sm90::pin;
 
+// By warpgroup `group`, from a ring that begins at unit `start`. `begin` is the start of a step. One step's products
+// run while the next one's are started. `multiply(tokens, weights)` is as `multiply_rows`, and `release` frees a slot.
+template <class S>
+__device__ void multiply_chunks(const auto& params, int depth, const uint32_t& start, Cursor& cursor, const int& group,
+                                auto& sums, int begin, int end, auto multiply, auto release) {
+  Barrier in_use{};
+  pin(sums);
+#pragma unroll 1
+  for (int first = begin; first < end; first += depth, cursor.advance(params.slots)) {
+    const uint32_t step = start + cursor.slot * params.step_units;
+    // Rows past the tokens read whatever follows them, and their sums are not used.
+    uint32_t tokens = step + group * (kGroupTokens * kChunkUnits);
+    uint32_t weights = step + params.weights_offset;
+    int left = min(depth, end - first);
+    cursor.await_full();
+#pragma unroll 1
+    do {
+      begin_products();
+#pragma unroll
+      for (int unit = 0; unit < kChunkUnits; unit += 2) multiply(tokens + unit, weights + unit);
+      commit_products();
+      tokens += params.token_units;
+      weights += S::kWidth * kChunkUnits;
+    } while (--left > 0);
+    await_products<1>();
+    if (first > begin) release(in_use);
+    in_use = cursor.empty();
+  }
+  await_products<0>();
+  pin(sums);
+  release(in_use);
+}
+
 template <class S>
 class Consumer {
  public:
@@ -166,36 +202,10 @@ class Consumer {
     }
   }
 
-  // `begin` is the start of a step. One step's products run while the next one's are started.
-  // `multiply(tokens, weights)` is as `multiply_rows`.
+  // As `multiply_chunks`.
   __device__ void add_chunks(auto& sums, int begin, int end, auto multiply) {
-    const int depth = params_.plan.depth;
-    Barrier in_use{};
-    pin(sums);
-#pragma unroll 1
-    for (int first = begin; first < end; first += depth, cursor_.advance(params_.slots)) {
-      const uint32_t step = start_ + cursor_.slot * params_.step_units;
-      // Rows past the tokens read whatever follows them, and their sums are not used.
-      uint32_t tokens = step + group_ * (kGroupTokens * kChunkUnits);
-      uint32_t weights = step + params_.weights_offset;
-      int left = min(depth, end - first);
-      cursor_.await_full();
-#pragma unroll 1
-      do {
-        begin_products();
-#pragma unroll
-        for (int unit = 0; unit < kChunkUnits; unit += 2) multiply(tokens + unit, weights + unit);
-        commit_products();
-        tokens += params_.token_units;
-        weights += S::kWidth * kChunkUnits;
-      } while (--left > 0);
-      await_products<1>();
-      if (first > begin) release(in_use);
-      in_use = cursor_.empty();
-    }
-    await_products<0>();
-    pin(sums);
-    release(in_use);
+    multiply_chunks<S>(params_, params_.plan.depth, start_, cursor_, group_, sums, begin, end, multiply,
+                       [&](Barrier empty) { release(empty); });
   }
 
  private:
