@@ -2,6 +2,7 @@
 // argument `sm80` chooses that tier, and `brief` leaves out all plans but the planner's.
 #include <cstdio>
 #include <cstring>
+#include <functional>
 #include <numeric>
 #include <optional>
 #include <set>
@@ -14,6 +15,7 @@ namespace quire {
 namespace {
 
 constexpr std::array kTokens{1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1064, 2048, 4096, 8192};
+constexpr int kMostLayerTokens = 128;
 constexpr int kRoutings = 16;  // taken in turn, so that no expert is still in L2 when it is picked again
 
 struct Model {
@@ -29,19 +31,37 @@ constexpr std::array kModels{
     Model{"Qwen3-30B-A3B Int4", 128, 8, 2048, 768, DType::f16, WeightFormat::int4, 4, 700e6},
     Model{"Mixtral-8x7B FP8", 8, 2, 4096, 14336, DType::bf16, WeightFormat::fp8_tensor, 2, 1280e6}};
 
+// An empty one is left to the planner.
+struct Forced {
+  std::optional<cuda::ProductPlan> up, down;
+};
+
 class Mixture {
  public:
-  Mixture(Bench& bench, const Model& model)
+  // The back end follows `forced`.
+  Mixture(Bench& bench, const Model& model, Forced& forced)
       : backend_(bench.backend()),
+        forced_(forced),
         model_(model),
         memory_rate_(backend_.info().name.find("H200") == std::string::npos ? 3.0e6 : 4.4e6),
         in_(bench.random_buffer(model.dtype, int64_t{kMaxTokens} * model.hidden)),
         out_(backend_.allocate(in_.bytes())),
+        residual_(bench.random_buffer(model.dtype, int64_t{kMostLayerTokens} * model.hidden)),
+        normed_(backend_.allocate(residual_.bytes())),
+        norm_weights_(backend_.uploaded(std::vector(model.hidden, 1.0F))),
+        routed_(backend_.allocate(int64_t{kMostLayerTokens} * model.experts * size_of(DType::f32))),
         host_logits_(int64_t{kMaxTokens + kRoutings * kShift} * model.experts) {
     std::mt19937 random;
     std::normal_distribution<float> normal;
     for (float& logit : host_logits_) logit = normal(random);
     logits_ = backend_.uploaded(host_logits_);
+
+    const LayerDesc router{model.experts, model.hidden, model.dtype};
+    for (int routing = 0; routing < kRoutings; ++routing) {
+      std::vector<std::byte> bytes = bench.random_bytes(model.dtype, router.outputs * router.inputs);
+      const WeightPart part{.values = {bytes.data(), model.dtype, router.outputs, router.inputs}};
+      routers_.push_back(backend_.pack(backend_.select(router), std::vector{part}));
+    }
 
     const int64_t count = int64_t{model.hidden} * model.width;
     codes_ = bench.random_bytes(DType::e4m3, count);
@@ -56,20 +76,34 @@ class Mixture {
                  layer_bytes() / 1e6, microseconds_since(start) / 1e3 / model.layers);
   }
 
-  void print(bool every_plan) {
-    row("tokens", [](int tokens) { return fmt::format("{}", tokens); });
+  // A column is timed at a stretch, since long products lower the GPU's clock for a while.
+  void print(bool every_plan, bool layer_only) {
     for (const int tokens : kTokens) floors_.push_back(floor(tokens));
-    row("floor", [&](int tokens) { return number(floor_of(tokens)); });
-    row("planned", [&](int tokens) { return number(time(tokens)); });
-    if (!every_plan) return;
-    for (const bool up : {true, false}) {
-      const cuda::ExpertsProblem least = problem(1);
-      for (const cuda::ProductPlan& plan : list_plans(least, up ? least.up : least.down)) print_plan(plan, up);
+    add("tokens", [](int tokens) { return fmt::format("{}", tokens); });
+    if (!layer_only) {
+      add("floor", [this](int tokens) { return number(floor_of(tokens)); });
+      add("planned", [this](int tokens) { return number(time(tokens)); });
     }
+    add("norm + router",
+        [this](int tokens) { return tokens > kMostLayerTokens ? "" : number(time_layer(tokens, false)); });
+    add("norm + router + planned",
+        [this](int tokens) { return tokens > kMostLayerTokens ? "" : number(time_layer(tokens, true)); });
+    if (every_plan && !layer_only) add_plans();
+
+    for (const int tokens : kTokens) {
+      for (Row& row : rows_) row.line += fmt::format("{:>6}", row.cell(tokens));
+    }
+    for (const Row& row : rows_) fmt::println("{}", row.line);
+    std::fflush(stdout);
   }
 
  private:
   static constexpr int kShift = 67;  // rows of logits from one routing to the next
+
+  struct Row {
+    std::string line;
+    std::function<std::string(int tokens)> cell;
+  };
 
   static double microseconds_since(std::chrono::steady_clock::time_point start) {
     return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
@@ -77,11 +111,8 @@ class Mixture {
 
   static std::string number(double value) { return fmt::format("{:.{}f}", value, value < 100 ? 1 : 0); }
 
-  static void row(const std::string& name, const std::function<std::string(int tokens)>& cell) {
-    fmt::print("{:26}", name);
-    for (const int tokens : kTokens) fmt::print("{:>6}", cell(tokens));
-    fmt::println("");
-    std::fflush(stdout);
+  void add(const std::string& name, std::function<std::string(int tokens)> cell) {
+    rows_.push_back({fmt::format("{:26}", name), std::move(cell)});
   }
 
   PackedWeight pack(bool up) {
@@ -133,39 +164,76 @@ class Mixture {
 
   double floor_of(int tokens) const { return floors_[std::ranges::find(kTokens, tokens) - kTokens.begin()]; }
 
-  // The plan for one product, and the planner's for the other. A lone plan is for both.
-  void print_plan(const cuda::ProductPlan& plan, bool up) {
-    const bool lone = plan.kernel == cuda::ExpertsKernel::lone;
-    if (lone && !up) return;
-    row(fmt::format("{} {}",
-                    lone ? "both"
-                    : up ? "up"
-                         : "down",
-                    describe(plan)),
-        [&](int tokens) -> std::string {
-          const int mean = tokens * model_.top_k / model_.experts;
-          const bool sensible =
-              lone ? tokens <= 16 : mean <= (plan.height >= 64 ? 4096 : 4 * plan.height) && mean >= plan.height / 16;
-          if (!sensible) return "";
-          // With so few tokens the planner's own might be lone.
-          const auto other = lone || tokens <= 4 ? std::optional(plan) : std::nullopt;
-          const cuda::ForcedPlans forced(up ? plan : other, up ? other : plan);
-          return number(time(tokens));
-        });
+  void add_plans() {
+    const cuda::ExpertsProblem least = problem(1);
+    for (const bool up : {true, false}) {
+      for (const cuda::ProductPlan& plan : list_plans(least, up ? least.up : least.down)) {
+        if (plan.kernel != cuda::ExpertsKernel::lone) {
+          add((up ? "up " : "down ") + describe(plan), [=, this](int tokens) { return time_plan(plan, up, tokens); });
+        } else if (up) {
+          add("both lone", [this](int tokens) { return time_lone(tokens, false); });
+          add("norm + router + both lone", [this](int tokens) { return time_lone(tokens, true); });
+        }
+      }
+    }
+    add("planned, again", [this](int tokens) { return number(time(tokens)); });
   }
 
-  // Of one op in a graph of several. The graph runs once untimed, and long enough for a clock to be read.
+  std::string time_lone(int tokens, bool in_layer) {
+    if (tokens > 16 || !problem(tokens).can_be_lone()) return "";
+    constexpr cuda::ProductPlan kLone{cuda::ExpertsKernel::lone};
+    forced_ = {kLone, kLone};
+    const double microseconds = in_layer ? time_layer(tokens, true) : time(tokens);
+    forced_ = {};
+    return number(microseconds);
+  }
+
+  // The plan for one product, and the planner's for the other unless that is lone.
+  std::string time_plan(const cuda::ProductPlan& plan, bool up, int tokens) {
+    const int mean = tokens * model_.top_k / model_.experts;
+    if (mean > (plan.height >= 128 ? 4096 : 4 * plan.height) || mean < plan.height / 8 - 1) return "";
+    const bool lone = plan_experts(problem(tokens), backend_.info().processors).up.kernel == cuda::ExpertsKernel::lone;
+    const auto other = lone ? std::optional(plan) : std::nullopt;
+    forced_ = {up ? plan : other, up ? other : plan};
+    const double microseconds = time(tokens);
+    forced_ = {};
+    return number(microseconds);
+  }
+
+  void run_op(int repeat, const Tensor& in, const Tensor& logits) {
+    const auto& [up, down] = layers_[repeat % layers_.size()];
+    backend_.experts(
+        {in, logits, model_.top_k, true, &up, &down, false, out_.view(model_.dtype, in.rows, model_.hidden)});
+  }
+
   double time(int tokens) {
-    const int repeats = floor_of(tokens) > 1000 ? 2 : floor_of(tokens) > 300 ? 8 : kRoutings;
-    const Graph graph = backend_.capture([&] {
-      for (int repeat = 0; repeat < repeats; ++repeat) {
-        const auto& [up, down] = layers_[repeat % layers_.size()];
-        const Tensor logits = logits_.view(DType::f32, 0, model_.experts).slice(int64_t{repeat} * kShift, tokens);
-        backend_.experts({in_.view(model_.dtype, tokens, model_.hidden), logits, model_.top_k, true, &up, &down, false,
-                          out_.view(model_.dtype, tokens, model_.hidden)});
-      }
+    return time_graph(floor_of(tokens), [&](int repeat) {
+      run_op(repeat, in_.view(model_.dtype, tokens, model_.hidden),
+             logits_.view(DType::f32, 0, model_.experts).slice(int64_t{repeat} * kShift, tokens));
     });
-    const int replays = std::max(1, static_cast<int>(3000 / (repeats * (floor_of(tokens) + 10))));
+  }
+
+  // The routers pick other experts than the floor counts, but the same in every run.
+  double time_layer(int tokens, bool with_op) {
+    const Activation normed{.values = normed_.view(model_.dtype, tokens, model_.hidden)};
+    const Tensor logits = routed_.view(DType::f32, tokens, model_.experts);
+    return time_graph(with_op ? floor_of(tokens) : 0, [&](int repeat) {
+      backend_.add_norm({.residual = residual_.view(model_.dtype, tokens, model_.hidden),
+                         .weight = norm_weights_.as<float>(),
+                         .eps = 1e-5F,
+                         .out = normed});
+      backend_.linear({normed, &routers_[repeat], logits});
+      if (with_op) run_op(repeat, normed.values, logits);
+    });
+  }
+
+  // Of one `work` in a graph of several. The graph runs once untimed, and long enough for a clock to be read.
+  double time_graph(double least, const std::function<void(int repeat)>& work) {
+    const int repeats = least > 1000 ? 2 : least > 300 ? 8 : kRoutings;
+    const Graph graph = backend_.capture([&] {
+      for (int repeat = 0; repeat < repeats; ++repeat) work(repeat);
+    });
+    const int replays = std::max(1, static_cast<int>(3000 / (repeats * (least + 10))));
     const std::unique_ptr<Fence> begun = backend_.make_fence();
     const std::unique_ptr<Fence> done = backend_.make_fence();
     graph();
@@ -180,13 +248,16 @@ class Mixture {
   }
 
   Backend& backend_;
+  Forced& forced_;
   const Model& model_;
   double memory_rate_;  // bytes a microsecond
-  Buffer in_, out_, logits_;
+  Buffer in_, out_, logits_, residual_, normed_, norm_weights_, routed_;
   std::vector<float> host_logits_;
   std::vector<std::byte> codes_, scales_;  // of every matrix
   std::vector<std::pair<PackedWeight, PackedWeight>> layers_;
+  std::vector<PackedWeight> routers_;
   std::vector<double> floors_;
+  std::vector<Row> rows_;
 };
 
 }  // namespace
@@ -194,7 +265,17 @@ class Mixture {
 
 int main(int argc, char** argv) {
   const bool brief = std::ranges::count(std::span(argv, argc), std::string_view("brief")) > 0;
-  return quire::run_bench(argc, argv, [&](quire::Bench& bench) {
-    for (const quire::Model& model : quire::kModels) quire::Mixture(bench, model).print(!brief);
-  });
+  quire::Forced forced;
+  const auto adjust = [&](quire::cuda::ExpertsPlan& plan) {
+    plan = {forced.up.value_or(plan.up), forced.down.value_or(plan.down)};
+  };
+  const auto run = [&](bool slim) {
+    const auto print = [&](quire::Bench& bench) {
+      for (const quire::Model& model : quire::kModels) quire::Mixture(bench, model, forced).print(!brief, !slim);
+    };
+    return quire::run_bench(argc, argv, print, {.adjust_experts = adjust, .slim_products = slim});
+  };
+  if (const int status = run(true); status != 0 || brief) return status;
+  fmt::println("\nWith the dense product for the router:");
+  return run(false);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -9,6 +10,8 @@
 
 namespace quire::cuda {
 
+struct ExpertsPlan;
+
 struct Options {
   std::optional<KernelTier> tier;  // empty: the best that the GPU can run
   // For the test that shows why not: attention with FP8 queries leaves its sums in the tensor cores. Only for heads of
@@ -17,6 +20,8 @@ struct Options {
   bool batch_invariant = false;  // see backend/ops.h
   bool always_share = false;  // for tests: attention reads a shared prefix once even in a batch too small to gain by it
   sm90::PlanAdjuster adjust_plan;  // for the search for better plans; one that cannot run makes its op throw Error
+  std::function<void(ExpertsPlan&)> adjust_experts;  // likewise, to one of `list_plans`
+  bool slim_products = true;                         // for timing: without them a router takes the dense product
 };
 
 // Whether this build has CUDA and the machine has an NVIDIA GPU. One that cannot be used, say for an old driver,

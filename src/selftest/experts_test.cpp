@@ -3,12 +3,16 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
 #include "base/math.h"
+#include "cuda/cuda_backend.h"
 #include "cuda/experts/trials.h"
+#include "selftest/experts_clear_values.h"
 #include "selftest/fixture.h"
 #include "selftest/integer_layer.h"
 #include "selftest/linear_layer.h"
@@ -35,6 +39,9 @@ struct Product {
   PackedWeight packed;
   std::string name;
   std::function<Matrix(int kind, Matrix in)> of;
+  Matrix inputs;  // if the weights were made for these
+
+  bool takes_fp8() const { return packed.choice.input.kind != ActFormat::wide; }
 };
 
 // Each expert is a kind of its own, and has larger weights than the last.
@@ -86,6 +93,20 @@ PackedWeight pack_kinds(Backend& backend, LayerDesc layer, Sizes sizes, const st
   return backend.pack(backend.select(layer), parts);
 }
 
+// `parts` stand for `weights`, which has a matrix for each kind.
+Product pack_floats(Backend& backend, DType dtype, const Scheme& scheme, Sizes sizes, bool up,
+                    const std::vector<WeightPart>& parts, std::vector<Matrix> weights) {
+  PackedWeight packed =
+      pack_kinds(backend, {weights[0].rows, weights[0].cols, dtype, scheme.weights, scheme.input, up}, sizes, parts);
+  const ActFormat input = packed.choice.input;
+  std::string name = fmt::format("weight format {} x {}, kernel {}", static_cast<int>(scheme.weights), describe(input),
+                                 packed.choice.kernel);
+  return {std::move(packed), std::move(name), [&backend, dtype, input, all = std::move(weights)](int kind, Matrix in) {
+            Device(backend).input(in, dtype, input);
+            return linear(in, all[kind], std::vector<double>(all[kind].rows));
+          }};
+}
+
 Product make_product(Backend& backend, Random& random, DType dtype, Scheme scheme, Sizes sizes, bool up) {
   if (scheme.weights == WeightFormat::wide) scheme.stored = dtype;
   std::vector<Matrix> weights(sizes.kinds);
@@ -98,15 +119,42 @@ Product make_product(Backend& backend, Random& random, DType dtype, Scheme schem
       weight.append(values);
     }
   }
-  PackedWeight packed =
-      pack_kinds(backend, {weights[0].rows, weights[0].cols, dtype, scheme.weights, scheme.input, up}, sizes, parts);
-  const ActFormat input = packed.choice.input;
-  std::string name = fmt::format("weight format {} x {}, kernel {}", static_cast<int>(scheme.weights), describe(input),
-                                 packed.choice.kernel);
-  return {std::move(packed), std::move(name), [&backend, dtype, input, all = std::move(weights)](int kind, Matrix in) {
-            Device(backend).input(in, dtype, input);
-            return linear(in, all[kind], std::vector<double>(all[kind].rows));
-          }};
+  return pack_floats(backend, dtype, scheme, sizes, up, parts, std::move(weights));
+}
+
+// A first product for `down`. If that takes FP8, the weights keep its inputs clear of rounding ties.
+Product make_up(Backend& backend, Random& random, DType dtype, const Scheme& scheme, Sizes sizes, const Product& down) {
+  if (!down.takes_fp8()) return make_product(backend, random, dtype, scheme, sizes, true);
+  LayerDesc layer{int64_t{2} * sizes.width, sizes.hidden, dtype, scheme.weights, scheme.input, true};
+  layer.experts = sizes.experts;
+  const Matrix inputs = disjoint_inputs(random, sizes.hidden, dtype);
+  Matrix seen = inputs;
+  Device(backend).input(seen, dtype, backend.select(layer).input);
+
+  std::vector<Matrix> weights;
+  std::deque<std::vector<std::byte>> files;
+  std::vector<WeightPart> parts;
+  for (int kind = 0; kind < sizes.kinds; ++kind) {
+    ClearWeights clear(random, seen, sizes.width, scheme.weights, dtype, down.packed.choice.input);
+    const Tensor codes{files.emplace_back(encode(clear.codes.values, DType::e4m3)).data(), DType::e4m3, layer.outputs,
+                       layer.inputs};
+    for (const int first : {0, sizes.width}) {
+      std::vector<float> scales(&clear.scales[first], &clear.scales[first] + sizes.width);
+      if (scheme.weights == WeightFormat::fp8_tensor) scales.resize(1);
+      if (scheme.weights == WeightFormat::fp8_block) {
+        scales.assign(int64_t{ceil_div(sizes.width, kScaleGroup)} * ceil_div(sizes.hidden, kScaleGroup),
+                      clear.scales[first]);
+      }
+      parts.push_back({.values = codes.slice(first, sizes.width), .scales = scales});
+    }
+    in_parallel(layer.outputs, [&](int64_t row) {
+      for (double& code : clear.codes[row]) code *= clear.scales[row];
+    });
+    weights.push_back(std::move(clear.codes));
+  }
+  Product up = pack_floats(backend, dtype, scheme, sizes, true, parts, std::move(weights));
+  up.inputs = inputs;
+  return up;
 }
 
 // In a reordered layer, every other kind has its inputs in an order of its own.
@@ -127,6 +175,21 @@ Product make_product(Backend& backend, Random& random, DType dtype, IntegerSchem
           [layers](int kind, Matrix in) { return layers->at(kind).product(std::move(in)); }};
 }
 
+Product make_up(Backend& backend, Random& random, DType dtype, const IntegerScheme& scheme, Sizes sizes,
+                const Product& /*down*/) {
+  return make_product(backend, random, dtype, scheme, sizes, true);
+}
+
+// A GPU whose mixtures can be given a plan.
+struct Steered {
+  explicit Steered(KernelTier tier)
+      : backend(cuda::make_backend(
+            {.tier = tier, .adjust_experts = [this](cuda::ExpertsPlan& plan) { plan = forced.value_or(plan); }})) {}
+
+  std::optional<cuda::ExpertsPlan> forced;
+  std::unique_ptr<Backend> backend;
+};
+
 struct Routing {
   int tokens = 0;
   int top_k = 0;
@@ -141,27 +204,24 @@ struct Example {
   Matrix logits;
   Matrix shared;
   Matrix expected;
-  std::vector<double> ties;  // by token: the relative error that near-ties in rounding to FP8 could add
 };
 
 class Mixture {
  public:
   Mixture(Backend& backend, Random& random, Sizes sizes, Product up, Product down)
       : backend_(backend), random_(random), sizes_(sizes), up_(std::move(up)), down_(std::move(down)) {
-    inputs_ = activations(random, kMostInputs, sizes.hidden, dtype());
-    for (int kind = 0; kind < sizes.kinds; ++kind) {
-      Matrix activated = silu_mul(up_.of(kind, inputs_));
-      round_all(activated.values, dtype());
-      std::vector<double>& ties = ties_.emplace_back();
-      for (int input = 0; input < kMostInputs; ++input) ties.push_back(near_ties(activated[input]));
-      results_.push_back(down_.of(kind, std::move(activated)));
-    }
+    find_results();
   }
 
   template <class UpScheme, class DownScheme>
   Mixture(Backend& backend, Random& random, DType dtype, Sizes sizes, const UpScheme& up, const DownScheme& down)
-      : Mixture(backend, random, sizes, make_product(backend, random, dtype, up, sizes, true),
-                make_product(backend, random, dtype, down, sizes, false)) {}
+      : backend_(backend),
+        random_(random),
+        sizes_(sizes),
+        down_(make_product(backend, random, dtype, down, sizes, false)) {
+    up_ = make_up(backend, random, dtype, up, sizes, down_);
+    find_results();
+  }
 
   DType dtype() const { return up_.packed.choice.layer.dtype; }
 
@@ -171,10 +231,9 @@ class Mixture {
                     .in = Matrix(tokens, sizes_.hidden),
                     .logits = make_logits(routing),
                     .shared = random_.matrix(routing.shared ? tokens : 0, sizes_.hidden, dtype(), 0.3),
-                    .expected = Matrix(tokens, sizes_.hidden),
-                    .ties = std::vector<double>(tokens)};
-    const int first = random_.below(kMostInputs);
-    in_parallel(tokens, [&](int64_t token) { fill_token(example, token, (first + token) % kMostInputs); });
+                    .expected = Matrix(tokens, sizes_.hidden)};
+    const int first = random_.below(static_cast<int>(inputs_.rows));
+    in_parallel(tokens, [&](int64_t token) { fill_token(example, token, (first + token) % inputs_.rows); });
     return example;
   }
 
@@ -201,8 +260,8 @@ class Mixture {
 
   void check(const Routing& routing) const { check(example(routing), "the usual plan"); }
 
-  // On a GPU, with each kernel and tile that can run the products.
-  void check_every_plan(const Routing& routing) const {
+  // With each kernel and tile that can run the products. The mixture must be on `gpu`.
+  void check_every_plan(Steered& gpu, const Routing& routing) const {
     const Example batch = example(routing);
     const cuda::ExpertsProblem problem{up_.packed.choice, down_.packed.choice, routing.tokens, routing.top_k,
                                        backend_.info().tier};
@@ -210,12 +269,22 @@ class Mixture {
     const std::vector<cuda::ProductPlan> downs = list_plans(problem, problem.down);
     for (size_t i = 0; i < std::max(ups.size(), downs.size()); ++i) {
       const cuda::ProductPlan &up = ups[i % ups.size()], &down = downs[i % downs.size()];
-      const cuda::ForcedPlans forced(up, down);
+      gpu.forced = {up, down};
       check(batch, fmt::format("plans {} and {}", describe(up), describe(down)));
     }
+    gpu.forced.reset();
   }
 
  private:
+  void find_results() {
+    inputs_ = up_.inputs.rows > 0 ? up_.inputs : activations(random_, kMostInputs, sizes_.hidden, dtype());
+    for (int kind = 0; kind < sizes_.kinds; ++kind) {
+      Matrix activated = silu_mul(up_.of(kind, inputs_));
+      round_all(activated.values, dtype());
+      results_.push_back(down_.of(kind, std::move(activated)));
+    }
+  }
+
   // Experts are unequally popular, so that their tiles are unequally full.
   Matrix make_logits(const Routing& routing) const {
     Matrix logits = random_.matrix(routing.tokens, sizes_.experts + (routing.shared ? 1 : 0), DType::f32);
@@ -251,28 +320,7 @@ class Mixture {
       const double weight = std::exp(logits[expert]) / total;
       const ConstRow result = results_[expert % sizes_.kinds][input];
       for (size_t col = 0; col < sums.size(); ++col) sums[col] += weight * result[col];
-      example.ties[token] = std::max(example.ties[token], ties_[expert % sizes_.kinds][input]);
     }
-  }
-
-  // Where the second product rounds its input to FP8, a near-tie may move a value by a step. On the CPU one seldom
-  // does. A GPU's FP8 sums are less exact, and it rounds them only once, so all that lie near a tie may move.
-  double near_ties(ConstRow activated) const {
-    const ActFormat format = down_.packed.choice.input;
-    if (format.kind == ActFormat::wide) return 0;
-    if (!backend_.info().gpu) return 0.02;
-    const double scale = format.kind == ActFormat::fp8_static ? format.scale : token_scale(activated);
-    const double doubt = tolerance(dtype()) + 5e-3;
-    double moved = 0;
-    double norm = 0;
-    for (const double value : activated) {
-      const double high = rounded(value * (1 + doubt), DType::e4m3, scale);
-      const double low = rounded(value * (1 - doubt), DType::e4m3, scale);
-      moved += (high - low) * (high - low);
-      norm += low * low;
-    }
-    constexpr double kColumnSpread = 1.3;  // a value's column of weights may be longer than the others
-    return kColumnSpread * std::sqrt(moved / norm);
   }
 
   void check(const Example& example, const std::string& plan) const {
@@ -280,24 +328,14 @@ class Mixture {
     const std::string what = fmt::format("{}, {} tokens, top {} of {}, {} x {}{}; {}; {}", plan, routing.tokens,
                                          routing.top_k, sizes_.experts, sizes_.hidden, sizes_.width,
                                          routing.shared ? ", shared" : "", up_.name, down_.name);
-    const auto is_fp8 = [](const Product& product) { return product.packed.choice.input.kind != ActFormat::wide; };
     // FP8 tensor cores keep about 13 bits in their partial sums.
     const double allowed =
-        2 * (tolerance(dtype()) + (backend_.info().gpu && (is_fp8(up_) || is_fp8(down_)) ? 1e-3 : 0));
+        2 * (tolerance(dtype()) + (backend_.info().gpu && (up_.takes_fp8() || down_.takes_fp8()) ? 1e-3 : 0));
     Device device(backend_);
     const ExpertsArgs args = arguments(device, example);
     try {
       device->experts(args);
-      if (!is_fp8(down_)) return void(device.expect(what, {.values = args.out}, example.expected, allowed));
-      const Matrix got = device.read(args.out);
-      Matrix one(1, got.cols);
-      Matrix wanted(1, got.cols);
-      for (int token = 0; token < routing.tokens; ++token) {
-        std::ranges::copy(got[token], one.values.begin());
-        std::ranges::copy(example.expected[token], wanted.values.begin());
-        if (!expect_close(fmt::format("token {} of {}", token, what), one, wanted, allowed + example.ties[token]))
-          return;
-      }
+      device.expect(what, {.values = args.out}, example.expected, allowed);
     } catch (const Error& error) {
       fail("{}: {}", what, error.what());
     }
@@ -309,8 +347,7 @@ class Mixture {
   Product up_;
   Product down_;
   Matrix inputs_;
-  std::vector<Matrix> results_;            // by kind, for each of the inputs
-  std::vector<std::vector<double>> ties_;  // likewise
+  std::vector<Matrix> results_;  // by kind, for each of the inputs
 };
 
 // The least that a device takes past a whole group.
@@ -318,6 +355,7 @@ Sizes small(bool gpu) { return gpu ? Sizes{5, 144, 48, 5} : Sizes{5, 136, 40, 5}
 
 constexpr Scheme kWide;
 constexpr Scheme kStaticFp8{WeightFormat::fp8_tensor, kStaticFormat, DType::e4m3};
+constexpr Scheme kStaticChannelFp8{WeightFormat::fp8_channel, kStaticFormat, DType::e4m3};
 constexpr Scheme kTokenFp8{WeightFormat::fp8_channel, kTokenFormat, DType::e4m3};
 constexpr Scheme kBlockFp8{WeightFormat::fp8_block, kGroupFormat, DType::e4m3};
 constexpr IntegerScheme kGptq{Packing::gptq_v1, 4, {.size = 128, .scale_type = DType::f16}};
@@ -329,9 +367,17 @@ constexpr IntegerScheme kGroupedInt8{Packing::gptq, 8, {32, true}};
 TEST_P(Ops, ExpertsRunEveryFloatingPointFormat) {
   const Sizes sizes = small(gpu());
   for (const Scheme& scheme : all_schemes()) {
+    const auto check = [&](Product up, Product down) {
+      Mixture(backend(), random_, sizes, std::move(up), std::move(down)).check({.tokens = 9, .top_k = 2});
+    };
     Product up = from_linear_layer(backend(), random_, dtype(), scheme, sizes, true);
     Product down = from_linear_layer(backend(), random_, dtype(), scheme, sizes, false);
-    Mixture(backend(), random_, sizes, std::move(up), std::move(down)).check({.tokens = 9, .top_k = 2});
+    if (down.takes_fp8()) {
+      // Random weights would put values near rounding ties, so each product gets another partner.
+      check(std::move(up), make_product(backend(), random_, dtype(), kWide, sizes, false));
+      up = make_up(backend(), random_, dtype(), scheme, sizes, down);
+    }
+    check(std::move(up), std::move(down));
   }
 }
 
@@ -387,9 +433,10 @@ TEST_P(Ops, ExpertsRefuseAtLoadWhatTheyCannotRun) {
 }
 
 TEST_P(Ops, ExpertsGetTheirLogitsFromANarrowProduct) {
-  for (const int outputs : {4, 7, 8, 32, 61, 128}) {
-    const LinearLayer router(backend(), random_, dtype(), {}, {.parts = {outputs}, .inputs = gpu() ? 2048 : 64});
-    for (const int tokens : {1, 9, gpu() ? 300 : 30}) {
+  // On a GPU, the inputs are a part of a warp's share, several shares, and more than a block holds at once.
+  for (const auto& [outputs, inputs] : {std::pair{4, 2048}, {7, 48}, {8, 4096}, {32, 7184}, {61, 2048}, {128, 2048}}) {
+    const LinearLayer router(backend(), random_, dtype(), {}, {.parts = {outputs}, .inputs = gpu() ? inputs : 64});
+    for (const int tokens : {1, 9, gpu() ? 64 : 2, gpu() ? 300 : 30}) {
       Device device(backend());
       const auto [in, expected] = router.example(device, random_, tokens);
       const Tensor out = device.output(tokens, outputs, DType::f32);
@@ -399,14 +446,29 @@ TEST_P(Ops, ExpertsGetTheirLogitsFromANarrowProduct) {
   }
 }
 
+TEST_P(Ops, ExpertsGetTheSameLogitsInAnyBatch) {
+  if (backend().info().tier != KernelTier::sm90) GTEST_SKIP() << "only Hopper has two kernels for a router";
+  const std::unique_ptr<Backend> invariant = make_invariant();
+  const LinearLayer router(*invariant, random_, dtype(), {}, {.parts = {8}, .inputs = 2048});
+  Device device(*invariant);
+  const Tensor in = router.example(device, random_, 100).first.values;
+  const auto logits = [&](int tokens) {
+    const Tensor out = device.output(tokens, 8, DType::f32);
+    device->linear({{.values = in.slice(0, tokens)}, &router.packed, out});
+    return device.read(out.slice(0, 3));
+  };
+  expect_close("3 tokens of 100", logits(3), logits(100), 0);
+}
+
 constexpr const char* kGpuOnly = "these sizes are for the plans of a GPU";
 
 TEST_P(Ops, ExpertsRunEveryPlan) {
   if (!gpu()) GTEST_SKIP() << kGpuOnly;
+  Steered steered(backend().info().tier);
   const auto check = [&](Sizes sizes, const auto& up, const auto& down) {
-    const Mixture mixture(backend(), random_, dtype(), sizes, up, down);
-    mixture.check_every_plan({6, 3, false, true});
-    mixture.check_every_plan({530, 3, true});
+    const Mixture mixture(*steered.backend, random_, dtype(), sizes, up, down);
+    mixture.check_every_plan(steered, {7, 3, false, true});
+    mixture.check_every_plan(steered, {530, 3, true});
   };
   constexpr Sizes kRagged{11, 400, 272};  // no tile divides them
   constexpr Sizes kWhole{11, 768, 512};
@@ -414,10 +476,11 @@ TEST_P(Ops, ExpertsRunEveryPlan) {
     for (const Scheme& scheme : {kWide, kStaticFp8}) check(sizes, scheme, scheme);
     check(sizes, kGptq, kGptq);
   }
-  for (const Scheme& scheme : {kTokenFp8, kBlockFp8}) check(kRagged, scheme, scheme);
+  for (const Scheme& scheme : {kStaticChannelFp8, kTokenFp8, kBlockFp8}) check(kRagged, scheme, scheme);
   for (const IntegerScheme& scheme : {kActOrder, kAwq, kInt8, kGroupedInt8}) check(kRagged, scheme, scheme);
   check(kRagged, kTokenFp8, kAwq);
-  check(kRagged, kAwq, kStaticFp8);
+  check(kRagged, kStaticFp8, kWide);
+  check(kRagged, kBlockFp8, kStaticFp8);
 }
 
 TEST_P(Ops, ExpertsRouteAmongManyAndInSeveralPasses) {
@@ -430,19 +493,25 @@ TEST_P(Ops, ExpertsRouteAmongManyAndInSeveralPasses) {
 
 TEST_P(Ops, ExpertsRunAtTheSizesOfQwen3) {
   if (!gpu() || dtype() != DType::f16) GTEST_SKIP() << kGpuOnly << ", in the checkpoint's type";
-  const Mixture mixture(backend(), random_, dtype(), {128, 2048, 768}, kGptq, kGptq);
+  Steered steered(backend().info().tier);
+  const Mixture mixture(*steered.backend, random_, dtype(), {128, 2048, 768}, kGptq, kGptq);
   for (const int tokens : {1, 2, 8, 64, 200, 2500}) mixture.check({tokens, 8, true});
-  mixture.check_every_plan({40, 8, true});
+  mixture.check_every_plan(steered, {40, 8, true});
 }
 
 // One of its two widths at a time, which is what gives long sums and many items.
 TEST_P(Ops, ExpertsRunAtTheWidthsOfMixtral) {
   if (!gpu() || dtype() != DType::bf16) GTEST_SKIP() << kGpuOnly << ", in the checkpoint's type";
-  for (const Sizes sizes : {Sizes{8, 4096, 256}, Sizes{8, 256, 14336}}) {
-    const Mixture mixture(backend(), random_, dtype(), sizes, kStaticFp8, kStaticFp8);
-    for (const int tokens : {1, 8, 64, sizes.hidden > sizes.width ? 1064 : 3300}) mixture.check({tokens, 2, true});
-    mixture.check_every_plan({sizes.hidden > sizes.width ? 150 : 700, 2, true});
-  }
+  Steered steered(backend().info().tier);
+  const auto check = [&](Sizes sizes, const Scheme& down) {
+    const Mixture mixture(*steered.backend, random_, dtype(), sizes, kStaticFp8, down);
+    for (const int tokens : {1, 8, 64, 128, sizes.hidden > sizes.width ? 1064 : 3300}) mixture.check({tokens, 2, true});
+    for (const int tokens : {4, sizes.hidden > sizes.width ? 150 : 700})
+      mixture.check_every_plan(steered, {tokens, 2, true});
+  };
+  check({8, 4096, 256}, kWide);  // for long sums that the tensor cores must round
+  check({8, 4096, 256}, kStaticFp8);
+  check({8, 256, 14336}, kStaticFp8);
 }
 
 // Kernels start before those ahead of them end, and all layers share a workspace.
@@ -473,6 +542,7 @@ TEST_P(Ops, ExpertsInAGraphGiveWhatTheyDoOneAtATime) {
   };
   check(kGptq);
   check(kTokenFp8);
+  check(kStaticFp8);
 }
 
 }  // namespace

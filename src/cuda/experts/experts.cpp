@@ -6,6 +6,7 @@
 #include "base/math.h"
 #include "cuda/experts/weights.h"
 #include "cuda/sm90/experts_dense.h"
+#include "cuda/sm90/experts_lone_fp8.h"
 
 namespace quire::cuda {
 
@@ -15,6 +16,7 @@ Experts::Experts(Backend& backend, cudaStream_t stream, const Options& options)
       tier_(backend.info().tier),
       processors_(backend.info().processors),
       batch_invariant_(options.batch_invariant),
+      adjust_(options.adjust_experts),
       packer_(backend, stream),
       workspace_(backend) {}
 
@@ -61,7 +63,8 @@ void Experts::run(const ExpertsArgs& args) {
 void Experts::run_pass(const ExpertsArgs& args) {
   const ExpertsProblem problem{args.up->choice, args.down->choice, static_cast<int>(args.in.rows), args.top_k,
                                tier_,           batch_invariant_};
-  const ExpertsPlan plan = plan_experts(problem, processors_);
+  ExpertsPlan plan = plan_experts(problem, processors_);
+  if (adjust_) adjust_(plan);
   const ExpertsWorkspace::Rows rows = workspace_.rows(problem);
   if (plan.up.kernel == ExpertsKernel::lone) return run_lone(args, rows.activated);
 
@@ -85,6 +88,7 @@ void Experts::run_pass(const ExpertsArgs& args) {
 }
 
 void Experts::run_lone(const ExpertsArgs& args, const Tensor& activated) const {
+  if (!is_banded(args.up->choice, tier_)) return sm90::launch_lone_fp8(args, activated, processors_, stream_);
   const auto product = [&](const PackedWeight& weight, const Tensor& in, const Tensor& out) {
     on_tier(
         LoneProduct{banded_weights(weight), args.logits, args.top_k, args.normalize, args.shared, in.data, out.data});

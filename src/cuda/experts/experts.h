@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <functional>
+
 #include "backend/backend.h"
 #include "cuda/cuda_backend.h"
 #include "cuda/experts/plan.h"
@@ -34,6 +36,7 @@ class Experts {
   KernelTier tier_;
   int processors_;
   bool batch_invariant_;
+  std::function<void(ExpertsPlan&)> adjust_;
   integer::Packer packer_;
   ExpertsWorkspace workspace_;
 };

@@ -91,16 +91,6 @@ void with_format(const BandedWeights& weights, auto use) {
   QUIRE_CHECK(found);
 }
 
-// Lets as many blocks as can share a multiprocessor, with those of the next kernel too.
-template <auto kKernel, int kBytes>
-void prefer_shared_bytes() {
-  allow_shared_bytes<kKernel, kBytes>();
-  static const cudaError_t status =
-      cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel), cudaFuncAttributePreferredSharedMemoryCarveout,
-                           cudaSharedmemCarveoutMaxShared);
-  check(status, "reserving shared memory");
-}
-
 // What a lane does to the sums of its two rows of a strip.
 class RowTerms {
  public:

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cuda/common/kernels.h"
+#include "cuda/experts/carveout.cuh"
 #include "cuda/experts/feed.cuh"
 #include "cuda/experts/items.cuh"
 

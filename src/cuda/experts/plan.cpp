@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "base/math.h"
-#include "cuda/experts/trials.h"
 
 namespace quire::cuda {
 namespace {
@@ -26,20 +25,30 @@ struct Load {
 // Of the multiprocessors' time, the part that this many equal items fill.
 double occupancy(double items, int processors) { return items / (std::ceil(items / processors) * processors); }
 
-ProductPlan plan_dense(const LayerDesc& layer, const Load& load, int processors) {
+ProductPlan plan_dense(const ExpertsProblem& problem, const Choice& choice, const Load& load, int processors) {
+  const LayerDesc& layer = choice.layer;
   const auto items = [&](int height, int width) {
     return load.used * std::ceil(load.high / height) * static_cast<double>(ceil_div(layer.outputs, width));
+  };
+  const auto across = [&](int tile) {
+    return ceil_div(layer.outputs, kExpertDenseTiles.at(tile).outputs) % 2 == 0 ? Pairing::outputs : Pairing::none;
   };
   if (load.high <= 64) {
     // A second tile reads its weights from L2, and a tall one takes the room of weights in flight.
     const int height = round_up(static_cast<int>(std::ceil(load.high)), kLeastHeight);
-    return {ExpertsKernel::dense, height > 16 && items(height, 128) >= processors ? 1 : 0, height};
+    if (items(height, 128) < 0.75 * processors) return {ExpertsKernel::dense, 0, height};
+    return {ExpertsKernel::dense, 1, height, height > 32 ? across(1) : Pairing::none};
+  }
+  // Where an expert's last tile of 128 would be mostly empty. Nothing promises that it gives the other tiles' bits.
+  if (choice.input.kind == ActFormat::fp8_static && !problem.batch_invariant && load.high > 128 && load.high <= 640) {
+    const int height = kExpertDenseTiles.at(kTurnedTile).tokens;
+    if (load.high <= height) return {ExpertsKernel::dense, kTurnedTile, height, across(kTurnedTile)};
+    return {ExpertsKernel::dense, kTurnedTile, 2 * height, Pairing::tokens};
   }
   const bool wide = 1.2 * occupancy(items(128, 256), processors) >= occupancy(items(128, 128), processors);
   const int tile = wide ? 3 : 2;
-  if (load.mean >= 768) return {ExpertsKernel::dense, tile, 256, Pairing::tokens};
-  const bool even = ceil_div(layer.outputs, kExpertDenseTiles.at(tile).outputs) % 2 == 0;
-  return {ExpertsKernel::dense, tile, 128, even ? Pairing::outputs : Pairing::none};
+  if (load.mean >= (layer.gated ? 512 : 128)) return {ExpertsKernel::dense, tile, 256, Pairing::tokens};
+  return {ExpertsKernel::dense, tile, 128, across(tile)};
 }
 
 ProductPlan plan_banded(const ExpertsProblem& problem, const LayerDesc& layer, const Load& load, int processors) {
@@ -50,21 +59,35 @@ ProductPlan plan_banded(const ExpertsProblem& problem, const LayerDesc& layer, c
   }
   if (load.high > 32) return narrow(3);
   if (load.high > 9) return narrow(2);
-  return narrow(load.used * static_cast<double>(ceil_div(layer.outputs, 128)) < 3 * processors ? 1 : 0);
+  return narrow(layer.gated || load.used * static_cast<double>(ceil_div(layer.outputs, 128)) < 3 * processors ? 1 : 0);
 }
 
 }  // namespace
+
+bool ExpertsProblem::can_be_lone() const {
+  if (batch_invariant || top_k > kLoneWarps) return false;
+  const auto banded = [&](const Choice& choice) { return is_banded(choice, tier) && !choice.layer.groups.reordered; };
+  const auto fp8 = [&](const Choice& choice, int rows) {
+    return choice.input.kind == ActFormat::fp8_static &&
+           rows * round_up(choice.layer.inputs, kLoneFp8StepBytes) <= kMostLoneFp8Bytes;
+  };
+  if (banded(up)) return banded(down) && tokens <= kMostLoneTokens;
+  return fp8(up, tokens) && fp8(down, tokens * top_k) && tokens <= kMostLoneFp8Tokens;
+}
 
 ExpertsPlan plan_experts(const ExpertsProblem& problem, int processors) {
   const Load load(problem);
   const auto plan = [&](const Choice& choice) {
     return is_banded(choice, problem.tier) ? plan_banded(problem, choice.layer, load, processors)
-                                           : plan_dense(choice.layer, load, processors);
+                                           : plan_dense(problem, choice, load, processors);
   };
   // Lone products save two launches, but read an expert again for each token that picks it.
-  const bool lone = problem.can_be_lone() && problem.tokens * problem.top_k <= 1.08 * load.used && problem.tokens <= 4;
+  const bool few = is_banded(problem.up, problem.tier)
+                       ? problem.tokens * problem.top_k <= 1.08 * load.used && problem.tokens <= 4
+                       : problem.tokens == 1;
+  const bool lone = few && problem.can_be_lone();
   constexpr ProductPlan kLone{ExpertsKernel::lone};
-  return ForcedPlans::apply(lone ? ExpertsPlan{kLone, kLone} : ExpertsPlan{plan(problem.up), plan(problem.down)});
+  return lone ? ExpertsPlan{kLone, kLone} : ExpertsPlan{plan(problem.up), plan(problem.down)};
 }
 
 }  // namespace quire::cuda

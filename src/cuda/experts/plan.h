@@ -12,8 +12,8 @@ namespace quire::cuda {
 
 enum class ExpertsKernel : uint8_t {
   dense,  // sm90: 16-bit or FP8 weights as they are stored, times inputs of the same type
+  lone,   // a pick at a time, of banded or static FP8 weights. The two products route and add up the results themselves
   // The others take banded weights, which they unpack in registers, and 16-bit inputs.
-  lone,    // a pick at a time. The two products route and add up the results themselves
   narrow,  // mma.sync
   broad,   // sm90: wgmma
 };
@@ -28,7 +28,9 @@ struct ProductPlan {
   Pairing pairing = Pairing::none;
 };
 
-inline constexpr auto kExpertDenseTiles = std::to_array<sm90::DenseTile>({{64, 64}, {64, 128}, {128, 128}, {128, 256}});
+inline constexpr auto kExpertDenseTiles =
+    std::to_array<sm90::DenseTile>({{64, 64}, {64, 128}, {128, 128}, {128, 256}, {160, 256}});
+inline constexpr int kTurnedTile = 4;  // see sm90/experts_turned.cuh
 
 struct NarrowTile {
   int height;
@@ -42,6 +44,9 @@ inline constexpr int kLeastHeight = 8;
 inline constexpr int kBroadHeight = 128;
 inline constexpr int kLoneWarps = 8;  // and so the largest top_k
 inline constexpr int kMostLoneTokens = 64;
+inline constexpr int kMostLoneFp8Tokens = 16;
+inline constexpr int kLoneFp8StepBytes = 512;        // to which a row is padded
+inline constexpr int kMostLoneFp8Bytes = 128 << 10;  // of a product's inputs, which every block holds
 
 // Whether the layer's weights lie as integer/layout.h says. If not, they are for the dense kernel.
 inline bool is_banded(const Choice& choice, KernelTier tier) {
@@ -58,10 +63,7 @@ struct ExpertsProblem {
   KernelTier tier = KernelTier::sm80;
   bool batch_invariant = false;
 
-  bool can_be_lone() const {
-    const auto fits = [&](const Choice& choice) { return is_banded(choice, tier) && !choice.layer.groups.reordered; };
-    return fits(up) && fits(down) && top_k <= kLoneWarps && tokens <= kMostLoneTokens && !batch_invariant;
-  }
+  bool can_be_lone() const;
 };
 
 // Both products are lone, or neither.

@@ -2,52 +2,31 @@
 
 #include <fmt/format.h>
 
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "cuda/experts/plan.h"
 
-// For the op suite and the search for better plans: every plan that a product can have, and a way to insist on one.
+// For the op suite and the search for better plans: every plan that a product can have.
 namespace quire::cuda {
-
-// While it lives, the mixtures that this thread runs use these plans. An empty one is left to the planner.
-class ForcedPlans {
- public:
-  ForcedPlans(std::optional<ProductPlan> up, std::optional<ProductPlan> down) : up_(up), down_(down) { current = this; }
-  ForcedPlans(const ForcedPlans&) = delete;
-  ~ForcedPlans() { current = nullptr; }
-
-  static ExpertsPlan apply(const ExpertsPlan& plan) {
-    return current ? ExpertsPlan{current->up_.value_or(plan.up), current->down_.value_or(plan.down)} : plan;
-  }
-
- private:
-  static inline thread_local const ForcedPlans* current = nullptr;
-
-  std::optional<ProductPlan> up_;
-  std::optional<ProductPlan> down_;
-};
 
 inline std::vector<ProductPlan> list_plans(const ExpertsProblem& problem, const Choice& product) {
   using enum ExpertsKernel;
-  if (!is_banded(product, problem.tier)) {
-    return {{dense, 0, 8},
-            {dense, 0, 16},
-            {dense, 0, 32},
-            {dense, 1, 8},
-            {dense, 1, 32},
-            {dense, 1, 64},
-            {dense, 1, 64, Pairing::outputs},
-            {dense, 2, 128},
-            {dense, 2, 128, Pairing::outputs},
-            {dense, 2, 256, Pairing::tokens},
-            {dense, 3, 128},
-            {dense, 3, 128, Pairing::outputs},
-            {dense, 3, 256, Pairing::tokens}};
-  }
   std::vector<ProductPlan> plans;
   if (problem.can_be_lone()) plans.push_back({lone});
+  if (!is_banded(product, problem.tier)) {
+    plans.insert(
+        plans.end(),
+        {{dense, 0, 8}, {dense, 0, 16}, {dense, 0, 32}, {dense, 1, 8}, {dense, 1, 16}, {dense, 1, 32}, {dense, 1, 64}});
+    for (const int tile : {1, 2, 3, kTurnedTile}) {
+      if (tile == kTurnedTile && product.input.kind != ActFormat::fp8_static) continue;
+      const int height = kExpertDenseTiles.at(tile).tokens;
+      if (tile > 1) plans.push_back({dense, tile, height});
+      plans.push_back({dense, tile, height, Pairing::outputs});
+      if (tile > 1) plans.push_back({dense, tile, 2 * height, Pairing::tokens});
+    }
+    return plans;
+  }
   for (int tile = 0; tile < std::ssize(kNarrowTiles); ++tile) {
     plans.push_back({narrow, tile, kNarrowTiles.at(tile).height});
   }
@@ -63,7 +42,8 @@ inline std::string describe(const ProductPlan& plan) {
     case ExpertsKernel::dense: break;
   }
   const sm90::DenseTile tile = kExpertDenseTiles.at(plan.tile);
-  return fmt::format("dense {}x{}{}", std::min(plan.height, tile.tokens), tile.outputs,
+  return fmt::format("{} {}x{}{}", plan.tile == kTurnedTile ? "turned" : "dense", std::min(plan.height, tile.tokens),
+                     tile.outputs,
                      plan.pairing == Pairing::none     ? ""
                      : plan.pairing == Pairing::tokens ? " down"
                                                        : " across");

@@ -7,11 +7,20 @@
 #include "cuda/gemm/packing.h"
 #include "cuda/sm80/widening_gemm.h"
 #include "cuda/sm90/block_gemm.h"
+#include "cuda/sm90/slim_gemm.h"
 
 namespace quire::cuda {
 namespace {
 
 constexpr int kMostOwnTokens = 256;  // up to here an early start gains more than any of cuBLASLt's tiles
+constexpr int kMostSlimTokens = 64;
+constexpr int kMostSlimOutputs = 256;
+
+// A router at decode sizes, for which the dense product would keep only a few multiprocessors busy.
+bool is_slim(const sm90::DenseGemm& gemm) {
+  return gemm.out_type == DType::f32 && !gemm.bias && gemm.tokens <= kMostSlimTokens &&
+         gemm.outputs <= kMostSlimOutputs;
+}
 
 sm90::DenseGemm describe(const Activation& in, const PackedWeight& weight, const Tensor& out) {
   const LayerDesc& layer = weight.choice.layer;
@@ -36,6 +45,7 @@ Gemm::Gemm(Backend& backend, cudaStream_t stream, const Options& options)
       stream_(stream),
       processors_(backend.info().processors),
       batch_invariant_(options.batch_invariant),
+      slim_products_(options.slim_products && !options.batch_invariant),
       library_(std::make_unique<LibraryGemm>(backend, stream)),
       widening_workspace_(backend.zeroed(sm80::widening_gemm_workspace(processors_))) {
   if (backend.info().tier == KernelTier::sm90) {
@@ -91,6 +101,7 @@ bool Gemm::try_fused(const GatedLinearArgs& args) {
 void Gemm::run_dense(const LinearArgs& args) {
   if (!planner_) return library_->run(args);
   const sm90::DenseGemm gemm = describe(args.in, *args.weight, args.out);
+  if (slim_products_ && is_slim(gemm)) return sm90::launch_slim(gemm, stream_);
   const auto [plan, microseconds] = planner_->plan(gemm);
   if (!batch_invariant_ && gemm.tokens > kMostOwnTokens && LibraryGemm::estimate(args) < microseconds)
     return library_->run(args);

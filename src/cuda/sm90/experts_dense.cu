@@ -1,24 +1,27 @@
 // The dense product for a mixture of experts. It has the ring and the output of dense_gemm.cu, but finds its items on
 // the device: each is a tile of one expert's rows by some of that expert's outputs.
 #include <algorithm>
+#include <type_traits>
 #include <utility>
 
+#include "base/error.h"
 #include "cuda/common/device.cuh"
 #include "cuda/experts/items.cuh"
 #include "cuda/sm90/any_width.cuh"
-#include "cuda/sm90/cursor.cuh"
-#include "cuda/sm90/dense_gemm_output.cuh"
+#include "cuda/sm90/dense_pipeline.cuh"
 #include "cuda/sm90/experts_dense.h"
+#include "cuda/sm90/experts_turned.cuh"
 #include "cuda/sm90/tensor_map.h"
 
 namespace quire::cuda::sm90 {
 namespace {
 
-constexpr int kMaxSharedBytes = 227 << 10;
+using dense::kChunkUnits;
+using dense::kGroupTokens;
+using dense::kMaxSharedBytes;
+using dense::kUnitBytes;
+
 constexpr int kMostStepBytes = 40 << 10;
-constexpr int kGroupTokens = 64;
-constexpr int kUnitBytes = 16;  // in which the tensor cores take addresses
-constexpr int kChunkUnits = kChunkBytes / kUnitBytes;
 constexpr int kLead = 4;  // the next kernel may start this many steps before the last is fetched
 
 // A step is `depth` chunks of tokens, then as many of weights.
@@ -29,27 +32,23 @@ struct Params {
   TileList tiles;
   Pairing pairing;
   int depth;
-  int chunks;       // in a row
-  int steps;        // likewise
-  int token_units;  // in a chunk
+  int chunks;          // in a row
+  int steps;           // likewise
+  int token_units;     // in a chunk
+  int weights_offset;  // in a step, in units
   int step_units;
   int slots;
   int columns;  // items of a tile
 };
 
 template <int kTile>
-struct Shape {
-  static constexpr int kTokens = kExpertDenseTiles[kTile].tokens;
-  static constexpr int kWidth = kExpertDenseTiles[kTile].outputs;
-  static constexpr int kConsumers = kTokens / kGroupTokens * kGroupThreads;
-  static constexpr bool kTradesRegisters = kWidth > 128;
-  static constexpr int kThreads = kConsumers + (kTradesRegisters ? kGroupThreads : 2 * kWarp);
+struct Shape : dense::TileShape<kExpertDenseTiles[kTile].tokens, kExpertDenseTiles[kTile].outputs> {};
 
-  struct Shared {  // after the ring
-    DenseOutput<kWidth>::Shared outputs[kTokens / kGroupTokens];
-    Cursor::Barriers barriers;
-  };
-};
+template <>
+struct Shape<kTurnedTile> : TurnedShape {};
+
+template <class S>
+constexpr bool kTurned = std::is_base_of_v<TurnedShape, S>;
 
 // The blocks of a pair have the same items.
 __device__ ItemWalk walk_items(const Params& params, int tiles) {
@@ -63,7 +62,14 @@ template <class S>
 __device__ ExpertItem take_part(const Params& params, ItemWalk& walk) {
   ExpertItem item = walk.take();
   const int rank = static_cast<int>(blockIdx.x % 2);
-  if (params.pairing == Pairing::tokens) item.first_row += rank * S::kTokens;
+  if (params.pairing == Pairing::tokens && kTurned<S>) {
+    // The two keep in step, so they take halves.
+    const int middle = min(item.first_row + round_up(item.end_row - item.first_row, 32) / 2, item.end_row);
+    item.first_row = rank == 0 ? item.first_row : middle;
+    item.end_row = rank == 0 ? middle : item.end_row;
+  } else if (params.pairing == Pairing::tokens) {
+    item.first_row += rank * S::kTokens;
+  }
   if (params.pairing == Pairing::outputs) item.column = 2 * item.column + rank;
   item.column *= params.gemm.gated ? S::kWidth / 2 : S::kWidth;
   return item;
@@ -74,7 +80,7 @@ template <class S>
 __device__ void fetch(const Params& params, int tiles, uint32_t ring, Cursor cursor, bool weights) {
   const int depth = params.depth;
   const int step_bytes = params.step_units * kUnitBytes;
-  const int token_bytes = depth * params.token_units * kUnitBytes;
+  const int token_bytes = params.weights_offset * kUnitBytes;
   const bool common = params.pairing == (weights ? Pairing::tokens : Pairing::outputs);
   ItemWalk walk = walk_items(params, tiles);
   if (!weights) await_previous();
@@ -106,38 +112,45 @@ class Consumer {
         start_((ring & 0x3ffff) / kUnitBytes),
         cursor_(cursor),
         warp_(warp),
-        group_(S::kTokens > kGroupTokens ? warp / 4 : 0) {}
+        group_(S::kTokens > kGroupTokens && !kTurned<S> ? warp / 4 : 0) {}
 
   __device__ void run(int tiles, S::Shared& shared) {
     ItemWalk walk = walk_items(params_, tiles);
     refills_ = walk.left() * params_.steps - params_.slots;
     while (!walk.done()) {
       const ExpertItem item = take_part<S>(params_, walk);
-      if (warp_uniform(item.end_row - item.first_row) <= group_ * kGroupTokens) {
-        pass_item();
-        continue;
-      }
-      DenseGemm gemm = params_.gemm;
-      gemm.tokens = item.end_row;
-      gemm.bias = nullptr;
-      if (gemm.row_scales) gemm.row_scales += int64_t{item.expert} * gemm.outputs;
-      const DenseOutput<S::kWidth> output(gemm, item.first_row + warp_ * 16, item.column);
-      Sums sums = {};
-      if (gemm.type == DType::e4m3) {
-        add_fp8(sums);
-      } else if (gemm.type == DType::bf16) {
-        add_chunks<DType::bf16>(sums, 0, params_.chunks);
+      if constexpr (kTurned<S>) {
+        TurnedTile(params_.gemm, item, warp_).run(params_.chunks, [&](auto& sums, int begin, int end, auto multiply) {
+          add_chunks(sums, begin, end, multiply);
+        });
       } else {
-        add_chunks<DType::f16>(sums, 0, params_.chunks);
+        run_item(item, shared);
       }
-      output.write(sums, shared.outputs[group_],
-                   [&] { group_ == 0 ? sync_threads(1, kGroupThreads) : sync_threads(2, kGroupThreads); });
     }
   }
 
  private:
   static constexpr int kGroups = S::kWidth / 8;
   using Sums = float[kGroups][4];
+
+  __device__ void run_item(const ExpertItem& item, S::Shared& shared) {
+    if (warp_uniform(item.end_row - item.first_row) <= group_ * kGroupTokens) return pass_item();
+    DenseGemm gemm = params_.gemm;
+    gemm.tokens = item.end_row;
+    gemm.bias = nullptr;
+    if (gemm.row_scales) gemm.row_scales += int64_t{item.expert} * gemm.outputs;
+    const DenseOutput<S::kWidth> output(gemm, item.first_row + warp_ * 16, item.column);
+    Sums sums = {};
+    if (gemm.type == DType::e4m3) {
+      add_fp8(sums);
+    } else if (gemm.type == DType::bf16) {
+      add_chunks<DType::bf16>(sums, 0, params_.chunks);
+    } else {
+      add_chunks<DType::f16>(sums, 0, params_.chunks);
+    }
+    output.write(sums, shared.outputs[group_],
+                 [&] { group_ == 0 ? sync_threads(1, kGroupThreads) : sync_threads(2, kGroupThreads); });
+  }
 
   // For a warpgroup that has no row in the tile.
   __device__ void pass_item() {
@@ -177,36 +190,15 @@ class Consumer {
     }
   }
 
-  // `begin` is the start of a step. One step's products run while the next one's are started.
   template <DType kType>
   __device__ void add_chunks(Sums& sums, int begin, int end) {
-    const int depth = params_.depth;
-    Barrier in_use{};
-    pin(sums);
-#pragma unroll 1
-    for (int first = begin; first < end; first += depth, cursor_.advance(params_.slots)) {
-      const uint32_t step = start_ + cursor_.slot * params_.step_units;
-      // Rows past a low tile read whatever follows them, and their sums are not used.
-      uint32_t tokens = step + group_ * (kGroupTokens * kChunkUnits);
-      uint32_t weights = step + depth * params_.token_units;
-      int left = min(depth, end - first);
-      cursor_.await_full();
-#pragma unroll 1
-      do {
-        begin_products();
-#pragma unroll
-        for (int unit = 0; unit < kChunkUnits; unit += 2) multiply_rows<kType>(sums, tokens + unit, weights + unit);
-        commit_products();
-        tokens += params_.token_units;
-        weights += S::kWidth * kChunkUnits;
-      } while (--left > 0);
-      await_products<1>();
-      if (first > begin) release(in_use);
-      in_use = cursor_.empty();
-    }
-    await_products<0>();
-    pin(sums);
-    release(in_use);
+    add_chunks(sums, begin, end,
+               [&](uint32_t tokens, uint32_t weights) { multiply_rows<kType>(sums, tokens, weights); });
+  }
+
+  __device__ void add_chunks(auto& sums, int begin, int end, auto multiply) {
+    dense::multiply_chunks<S>(params_, params_.depth, start_, cursor_, group_, sums, begin, end, multiply,
+                              [&](Barrier empty) { release(empty); });
   }
 
   // To each block of the pair, unless nothing more will be fetched: the other may have ended.
@@ -287,6 +279,7 @@ void launch_tiles(const ExpertsDense& product, Pairing pairing, int processors, 
                       .chunks = ceil_div(row_bytes, kChunkBytes),
                       .steps = ceil_div(row_bytes, kChunkBytes * depth),
                       .token_units = box_tokens * kChunkUnits,
+                      .weights_offset = depth * box_tokens * kChunkUnits,
                       .step_units = depth * chunk_bytes / kUnitBytes,
                       .slots = std::min((kMaxSharedBytes - kFixedBytes) / (depth * chunk_bytes), Cursor::kMaxSlots),
                       .columns = ceil_div(gemm.outputs, S::kWidth * (pairing == Pairing::outputs ? 2 : 1))};
@@ -307,6 +300,7 @@ constexpr auto launchers(std::index_sequence<kTiles...>) {
 }  // namespace
 
 void launch(const ExpertsDense& product, const ProductPlan& plan, int processors, cudaStream_t stream) {
+  QUIRE_CHECK(plan.tile != kTurnedTile || (product.gemm.type == DType::e4m3 && !product.gemm.token_scales));
   launchers(std::make_index_sequence<kExpertDenseTiles.size()>())
       .at(plan.tile)(product, plan.pairing, processors, stream);
 }
