@@ -210,7 +210,7 @@ __device__ float2 multiply_unit(WeightRing& ring, const uint4* in, int steps) {
 __device__ void combine(const Units& units) {
   const Params& params = units.params;
   const ExpertsArgs& op = params.op;
-  for (int i = threadIdx.x; i < 2 * units.pairs * op.out.rows; i += kThreads) {
+  for (int i = threadIdx.x; i < 2 * units.pairs * static_cast<int>(op.out.rows); i += kThreads) {
     const int pair = i % units.pairs;
     const int half = i / units.pairs % 2;
     const int token = i / units.pairs / 2;
@@ -259,7 +259,7 @@ __global__ void __launch_bounds__(kThreads, 2) lone_fp8_kernel(const __grid_cons
     const float2 scale{__ldg(scales), __ldg(scales + params.pairs)};
     const int pick = units.pick(unit);
     const int row = kGated ? pick / params.op.top_k : pick;
-    const float2 sums = multiply_unit(ring, inputs + row * params.steps * kWarp, params.steps);
+    const float2 sums = multiply_unit(ring, &inputs[row * params.steps * kWarp], params.steps);
     if (lane_number() != 0) continue;
     const float first = sums.x * scale.x;
     const float second = sums.y * scale.y;
