@@ -259,7 +259,7 @@ __global__ void __launch_bounds__(kThreads, 2) lone_fp8_kernel(const __grid_cons
     const float2 scale{__ldg(scales), __ldg(scales + params.pairs)};
     const int pick = units.pick(unit);
     const int row = kGated ? pick / params.op.top_k : pick;
-    const float2 sums = multiply_unit(ring, &inputs[row * params.steps * kWarp], params.steps);
+    const float2 sums = multiply_unit(ring, inputs + int64_t{row} * params.steps * kWarp, params.steps);
     if (lane_number() != 0) continue;
     const float first = sums.x * scale.x;
     const float second = sums.y * scale.y;
