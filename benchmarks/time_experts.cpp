@@ -77,18 +77,16 @@ class Mixture {
   }
 
   // A column is timed at a stretch, since long products lower the GPU's clock for a while.
-  void print(bool every_plan, bool layer_only) {
+  void print(bool every_plan) {
     for (const int tokens : kTokens) floors_.push_back(floor(tokens));
     add("tokens", [](int tokens) { return fmt::format("{}", tokens); });
-    if (!layer_only) {
-      add("floor", [this](int tokens) { return number(floor_of(tokens)); });
-      add("planned", [this](int tokens) { return number(time(tokens)); });
-    }
+    add("floor", [this](int tokens) { return number(floor_of(tokens)); });
+    add("planned", [this](int tokens) { return number(time(tokens)); });
     add("norm + router",
         [this](int tokens) { return tokens > kMostLayerTokens ? "" : number(time_layer(tokens, false)); });
     add("norm + router + planned",
         [this](int tokens) { return tokens > kMostLayerTokens ? "" : number(time_layer(tokens, true)); });
-    if (every_plan && !layer_only) add_plans();
+    if (every_plan) add_plans();
 
     for (const int tokens : kTokens) {
       for (Row& row : rows_) row.line += fmt::format("{:>6}", row.cell(tokens));
@@ -269,13 +267,8 @@ int main(int argc, char** argv) {
   const auto adjust = [&](quire::cuda::ExpertsPlan& plan) {
     plan = {forced.up.value_or(plan.up), forced.down.value_or(plan.down)};
   };
-  const auto run = [&](bool slim) {
-    const auto print = [&](quire::Bench& bench) {
-      for (const quire::Model& model : quire::kModels) quire::Mixture(bench, model, forced).print(!brief, !slim);
-    };
-    return quire::run_bench(argc, argv, print, {.adjust_experts = adjust, .slim_products = slim});
+  const auto print = [&](quire::Bench& bench) {
+    for (const quire::Model& model : quire::kModels) quire::Mixture(bench, model, forced).print(!brief);
   };
-  if (const int status = run(true); status != 0 || brief) return status;
-  fmt::println("\nWith the dense product for the router:");
-  return run(false);
+  return quire::run_bench(argc, argv, print, {.adjust_experts = adjust});
 }

@@ -155,16 +155,7 @@ class Variants {
             with_cut("banded, across", Cut::across),
             with_width("16 wide, within", 16),
             with_width("32 wide, within", 32),
-            paired("paired, 216K", 216),
-            paired("paired, 108K", 108),
-            slim("slim exact", {.folds = false}),
-            slim("slim exact, 3 teams, 227K", {.folds = false, .teams = 3, .shared_bytes = 227 << 10}),
-            slim("slim folded", {}),
-            slim("slim folded, 227K", {.shared_bytes = 227 << 10}),
-            slim("slim folded, 3 teams", {.teams = 3}),
-            slim("slim folded, 3 teams, 227K", {.teams = 3, .shared_bytes = 227 << 10}),
-            slim("slim folded, window 20K", {.window_bytes = 20 << 10}),
-            slim("slim folded, window 72K", {.window_bytes = 72 << 10})};
+            slim()};
   }
 
   std::vector<Variant> for_many_tokens() const {
@@ -201,25 +192,10 @@ class Variants {
             }};
   }
 
-  Variant paired(const char* name, int ring_kib) const {
-    return {name, [this, ring_kib](const Layout& layout, int tokens) -> std::optional<Plan> {
-              const auto tiles = planner_.tiles();
-              const auto tile =
-                  std::ranges::find_if(tiles, [&](auto one) { return one.paired && one.width >= tokens; });
-              if (tile == tiles.end()) return {};
-              Plan plan = planner_.choose_banded(layout, tokens);
-              plan.tile = static_cast<int>(tile - tiles.begin());
-              plan.ring_bytes = ring_kib << 10;
-              return plan;
-            }};
-  }
-
-  Variant slim(const char* name, cuda::integer::SlimTuning tuning) const {
-    return {name, [this, tuning](const Layout& layout, int tokens) -> std::optional<Plan> {
+  Variant slim() const {
+    return {"slim", [this](const Layout& layout, int tokens) -> std::optional<Plan> {
               if (!planner_.allows_slim(layout)) return {};
-              Plan plan = planner_.make_slim(layout, tokens);
-              plan.tuning = tuning;
-              return plan;
+              return planner_.make_slim(layout, tokens);
             }};
   }
 

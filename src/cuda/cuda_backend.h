@@ -21,7 +21,6 @@ struct Options {
   bool always_share = false;  // for tests: attention reads a shared prefix once even in a batch too small to gain by it
   sm90::PlanAdjuster adjust_plan;  // for the search for better plans; one that cannot run makes its op throw Error
   std::function<void(ExpertsPlan&)> adjust_experts;  // likewise, to one of `list_plans`
-  bool slim_products = true;                         // for timing: without them a router takes the dense product
 };
 
 // Whether this build has CUDA and the machine has an NVIDIA GPU. One that cannot be used, say for an old driver,

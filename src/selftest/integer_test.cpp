@@ -76,7 +76,7 @@ const std::vector<LargeShape> kLargeShapes = {{264, 70, 328, {300, 128, 96, 64, 
 const std::vector<LargeShape> kSlimShapes = {{72, 1, 64, {64, 9, 3, 1}},
                                              {136, 23, 1344, {50, 40, 17, 16, 8, 5, 2, 1}},
                                              {136, 54, 2176, {12, 7, 1}},
-                                             {136, 38, 8256, {8, 4, 1}},
+                                             {136, 38, 8256, {7, 4, 1}},
                                              {264, 110, 1152, {8, 1}}};
 
 bool is_widened_on_gpu(const Backend& backend, const LayerDesc& layer) {

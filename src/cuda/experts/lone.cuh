@@ -1,7 +1,7 @@
 #pragma once
 
+#include "cuda/common/carveout.cuh"
 #include "cuda/common/kernels.h"
-#include "cuda/experts/carveout.cuh"
 #include "cuda/experts/feed.cuh"
 #include "cuda/experts/ranking.cuh"
 

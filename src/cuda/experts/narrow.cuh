@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "cuda/common/carveout.cuh"
 #include "cuda/common/kernels.h"
-#include "cuda/experts/carveout.cuh"
 #include "cuda/experts/feed.cuh"
 #include "cuda/experts/items.cuh"
 

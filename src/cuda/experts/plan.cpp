@@ -40,7 +40,7 @@ ProductPlan plan_dense(const ExpertsProblem& problem, const Choice& choice, cons
     return {ExpertsKernel::dense, 1, height, height > 32 ? across(1) : Pairing::none};
   }
   // Where an expert's last tile of 128 would be mostly empty. Nothing promises that it gives the other tiles' bits.
-  if (choice.input.kind == ActFormat::fp8_static && !problem.batch_invariant && load.high > 128 && load.high <= 640) {
+  if (choice.input.kind == ActFormat::fp8_static && !problem.batch_invariant && load.high > 128 && load.high <= 320) {
     const int height = kExpertDenseTiles.at(kTurnedTile).tokens;
     if (load.high <= height) return {ExpertsKernel::dense, kTurnedTile, height, across(kTurnedTile)};
     return {ExpertsKernel::dense, kTurnedTile, 2 * height, Pairing::tokens};
@@ -82,10 +82,9 @@ ExpertsPlan plan_experts(const ExpertsProblem& problem, int processors) {
                                            : plan_dense(problem, choice, load, processors);
   };
   // Lone products save two launches, but read an expert again for each token that picks it.
-  const bool few = is_banded(problem.up, problem.tier)
-                       ? problem.tokens * problem.top_k <= 1.08 * load.used && problem.tokens <= 4
-                       : problem.tokens == 1;
-  const bool lone = few && problem.can_be_lone();
+  const double most_reads = is_banded(problem.up, problem.tier) ? 1.08 : 1.5;  // of an expert that is used
+  const bool lone =
+      problem.tokens <= 4 && problem.tokens * problem.top_k <= most_reads * load.used && problem.can_be_lone();
   constexpr ProductPlan kLone{ExpertsKernel::lone};
   return lone ? ExpertsPlan{kLone, kLone} : ExpertsPlan{plan(problem.up), plan(problem.down)};
 }

@@ -45,7 +45,6 @@ Gemm::Gemm(Backend& backend, cudaStream_t stream, const Options& options)
       stream_(stream),
       processors_(backend.info().processors),
       batch_invariant_(options.batch_invariant),
-      slim_products_(options.slim_products && !options.batch_invariant),
       library_(std::make_unique<LibraryGemm>(backend, stream)),
       widening_workspace_(backend.zeroed(sm80::widening_gemm_workspace(processors_))) {
   if (backend.info().tier == KernelTier::sm90) {
@@ -101,7 +100,7 @@ bool Gemm::try_fused(const GatedLinearArgs& args) {
 void Gemm::run_dense(const LinearArgs& args) {
   if (!planner_) return library_->run(args);
   const sm90::DenseGemm gemm = describe(args.in, *args.weight, args.out);
-  if (slim_products_ && is_slim(gemm)) return sm90::launch_slim(gemm, stream_);
+  if (!batch_invariant_ && is_slim(gemm)) return sm90::launch_slim(gemm, stream_);
   const auto [plan, microseconds] = planner_->plan(gemm);
   if (!batch_invariant_ && gemm.tokens > kMostOwnTokens && LibraryGemm::estimate(args) < microseconds)
     return library_->run(args);

@@ -35,7 +35,6 @@ class Gemm {
   cudaStream_t stream_;
   int processors_;
   bool batch_invariant_;
-  bool slim_products_;
   std::unique_ptr<LibraryGemm> library_;
   std::optional<DensePlanner> planner_;  // on the sm90 tier
   Buffer block_workspace_;

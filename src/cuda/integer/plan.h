@@ -24,22 +24,14 @@ struct Tile {
   // weights, which are then rounded to the model's type.
   constexpr bool scales_sums() const { return warpwise && width <= 32; }
 
-  int width;            // tokens
-  bool warpwise;        // on mma.sync, not wgmma
-  bool paired = false;  // on sm90: a warp takes two strips, and the registers hold two blocks
+  int width;      // tokens
+  bool warpwise;  // on mma.sync, not wgmma
 };
 
 inline constexpr int kMaxWidth = 128;
 inline constexpr auto kSm80Tiles = std::to_array<Tile>({{8, true}, {16, true}, {32, true}, {64, true}, {128, true}});
-inline constexpr auto kSm90Tiles = std::to_array<Tile>(
-    {{8, true}, {8, true, true}, {16, true, true}, {16, false}, {32, false}, {64, false}, {96, false}, {128, false}});
-
-struct SlimTuning {
-  bool folds = true;             // 4-bit codes keep their zero points: see folded.cuh
-  int teams = 2;                 // of four warps
-  int shared_bytes = 113 << 10;  // half of a multiprocessor's
-  int window_bytes = 36 << 10;   // of codes in flight while the ring first fills
-};
+inline constexpr auto kSm90Tiles =
+    std::to_array<Tile>({{8, true}, {16, true}, {16, false}, {32, false}, {64, false}, {96, false}, {128, false}});
 
 struct Plan {
   int tile = 0;  // in the tier's list
@@ -48,7 +40,6 @@ struct Plan {
   int ring_bytes = 216 << 10;
   int window = 3;     // steps of weights in flight while the ring first fills
   SlimSchedule slim;  // if there is one, it replaces all of the above
-  SlimTuning tuning;
 };
 
 // What becomes of the tiles that do not fill a round. See schedule.h.
@@ -87,9 +78,7 @@ class Planner {
   }
 
   bool allows_slim(const Layout& layout) const { return tier_.slim && !whole_sums_ && SlimSchedule::takes(layout); }
-  Plan make_slim(const Layout& layout, int tokens) const {
-    return {.slim = {layout, tokens, processors_}, .tuning = {.folds = tokens <= SlimSchedule::kMostWidth}};
-  }
+  Plan make_slim(const Layout& layout, int tokens) const { return {.slim = {layout, tokens, processors_}}; }
 
   // Among the tiles that are a band high.
   Plan choose_banded(const Layout& layout, int tokens) const {
@@ -98,7 +87,6 @@ class Planner {
     for (int tile = 0; tile < std::ssize(tiles()); ++tile) {
       if (tiles()[tile].width < std::min(tokens, int{kLeastRepeatedWidth})) continue;
       if (whole_sums_ && tiles()[tile].scales_sums()) continue;  // it would round otherwise than the wide tiles
-      if (!has_right_pairing(layout, tiles()[tile])) continue;
       for (const Cut cut : {Cut::none, Cut::within, Cut::across}) {
         const Plan plan = make(layout, tokens, tile, whole_sums_ ? Cut::none : cut);
         if (const double time = estimate(layout, tokens, plan.schedule); time < least) {
@@ -159,15 +147,10 @@ class Planner {
 
   // A slim tile reads all its tokens' inputs from L2, and with many tokens that costs more than a second kernel.
   bool prefers_slim(const Layout& layout, int tokens) const {
-    constexpr int kFewTokens = 8;
+    constexpr int kFewTokens = 4;
     constexpr int64_t kMostProducts = 300'000'000;  // of a weight and an input, with more tokens
     if (!allows_slim(layout) || tokens > kLeastRepeatedWidth) return false;
     return tokens <= kFewTokens || int64_t{layout.outputs} * layout.inputs * tokens <= kMostProducts;
-  }
-
-  // Hopper's narrowest tiles come in two kinds. The paired ones serve groups smaller than a step.
-  bool has_right_pairing(const Layout& layout, const Tile& tile) const {
-    return !tier_.slim || whole_sums_ || tile.width > 16 || tile.paired == (layout.group_of(kStepPlaces - 1) > 0);
   }
 
   // In microseconds.

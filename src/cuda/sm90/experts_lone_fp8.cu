@@ -5,8 +5,8 @@
 // outputs. Neighbouring warps have the same pair, so an expert that two tokens pick can come from L2 the second time.
 #include <algorithm>
 
+#include "cuda/common/carveout.cuh"
 #include "cuda/common/device.cuh"
-#include "cuda/experts/carveout.cuh"
 #include "cuda/experts/plan.h"
 #include "cuda/experts/ranking.cuh"
 #include "cuda/sm80/ptx.cuh"

@@ -39,7 +39,7 @@ struct Shape {
   static constexpr int kWidth = kSm90Tiles[kTile].width;
   static constexpr bool kWarpwise = kSm90Tiles[kTile].warpwise;
   static constexpr bool kTradesRegisters = kWidth > 32;
-  static constexpr int kStrips = kSm90Tiles[kTile].paired ? 2 : 1;  // of a warp
+  static constexpr int kStrips = kWarpwise ? 2 : 1;  // of a warp
   static constexpr int kConsumers = kBandStrips / kStrips;
   static constexpr int kWarps = kConsumers + (kTradesRegisters ? 4 : 2);
   static constexpr int kPieceTokenBytes = kWidth * kTokenBytes;

@@ -3,14 +3,10 @@
 // A *turn* is four steps of a tile, and fills a slot of the ring. Teams of four warps take the turns in rotation. A
 // warp multiplies one step of all the tile's strips, which share its waits and its tokens, and whose sums do not wait
 // for each other. At the end of a tile the warps add up their sums through shared memory.
-//
-// Two blocks can share a multiprocessor, so that the next product fetches weights while this one ends.
 #include <algorithm>
 #include <bit>
-#include <type_traits>
 
-#include "cuda/common/device.cuh"
-#include "cuda/integer/folded.cuh"
+#include "cuda/common/carveout.cuh"
 #include "cuda/integer/output.cuh"
 #include "cuda/integer/variants.h"
 #include "cuda/sm90/cursor.cuh"
@@ -25,8 +21,9 @@ constexpr int kMaxSharedBytes = 227 * 1024;
 constexpr int kStepPieces = kStepPlaces / kPiecePlaces;
 constexpr int kTurnSteps = 4;  // and the warps of a team
 constexpr int kTurnPieces = kTurnSteps * kStepPieces;
-constexpr int kProducers = 3;  // the first warps: for codes, records and tokens
-constexpr int kMostTeams = 3;  // that the registers hold
+constexpr int kProducers = 3;           // the first warps: for codes, records and tokens
+constexpr int kMostTeams = 3;           // that the registers hold
+constexpr int kWindowBytes = 36 << 10;  // of codes in flight while the ring first fills
 constexpr int kMostStrips = SlimSchedule::kMostStrips;
 
 // A slot has a record for each strip and step, then each strip's codes, then the tokens. Codes and tokens lie by piece,
@@ -34,9 +31,7 @@ constexpr int kMostStrips = SlimSchedule::kMostStrips;
 constexpr int kScaleBytes = kStripPairs * sizeof(uint32_t);
 constexpr int kRecordBytes = kScaleBytes + kStripPairs * sizeof(uint16_t);
 constexpr int kCodesOffset = 1024;  // as the swizzle needs
-// In the first slot, an operand that adds up tokens. Were it a constant, the compiler would make it anew for each use.
-constexpr int kOnesOffset = kCodesOffset - sizeof(uint4);
-static_assert(kMostStrips * kTurnSteps * kRecordBytes <= kOnesOffset && kMostStrips * kTurnSteps <= kWarp);
+static_assert(kMostStrips * kTurnSteps * kRecordBytes <= kCodesOffset && kMostStrips * kTurnSteps <= kWarp);
 
 struct SlimParams {
   CUtensorMap codes;
@@ -54,12 +49,11 @@ struct SlimParams {
   int barriers_offset;
 };
 
-template <DType kTypeOf, int kBitsOf, int kOctetsOf, bool kFoldsOf>
+template <DType kTypeOf, int kBitsOf, int kOctetsOf>
 struct Shape {
   static constexpr DType kType = kTypeOf;
   static constexpr int kBits = kBitsOf;
   static constexpr int kOctets = kOctetsOf;
-  static constexpr bool kFolds = kFoldsOf;
   static constexpr int kAtOnce = kOctets == 1 ? 3 : 2;                     // strips that the registers hold
   static constexpr int kStepBytes = kStripRows * kStepPlaces * kBits / 8;  // of a strip's codes
   static constexpr int kTurnBytes = kTurnSteps * kStepBytes;
@@ -180,7 +174,7 @@ class Consumer {
 
  private:
   using Sums = float[S::kOctets][4];  // of a strip
-  using Reader = std::conditional_t<S::kFolds, FoldedUnpacker<S::kType>, Unpacker<S::kType, S::kBits>>;
+  using Reader = Unpacker<S::kType, S::kBits>;
 
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
   __device__ int warps() const { return params_.teams * kTurnSteps; }
@@ -208,8 +202,7 @@ class Consumer {
       own.empty().wait(own.parity ^ 1);
       own.await_full();
       const uint32_t slot = shared_address(ring_) + own.slot * params_.slot_bytes;
-      Sums totals = {};
-      add_step<0>(sums, totals, slot);
+      add_step<0>(sums, slot);
       __syncwarp();
       if (lane() == 0) own.empty().arrive();
     }
@@ -254,9 +247,9 @@ class Consumer {
                                       vector * 16);
   }
 
-  // For the strips from `kFirst` on. If zero points are folded, the first strips leave in `totals` each token's sum.
+  // For the strips from `kFirst` on.
   template <int kFirst, int kStrips>
-  __device__ void add_step(Sums (&sums)[kStrips], Sums& totals, uint32_t slot) const {
+  __device__ void add_step(Sums (&sums)[kStrips], uint32_t slot) const {
     constexpr int kCount = ceil_div(kStrips - kFirst, ceil_div(kStrips - kFirst, S::kAtOnce));
     Reader readers[kCount];
 #pragma unroll
@@ -265,7 +258,6 @@ class Consumer {
       readers[i] = {load_shared<uint32_t>(record + lane() / 4 * 4),
                     load_shared<uint16_t>(record + kScaleBytes + lane() / 4 * 2)};
     }
-    [[maybe_unused]] const uint4 ones = load_shared<uint4>(shared_address(ring_) + kOnesOffset);
     Sums parts[kCount] = {};
     Piece<S::kBits> pieces[kCount];
     uint4 in[S::kOctets];
@@ -282,29 +274,21 @@ class Consumer {
           sm80::mma<S::kType>(to[octet], weights, operand % 2 == 0 ? uint2{two.x, two.y} : uint2{two.z, two.w});
         }
       };
-      if constexpr (S::kFolds && kFirst == 0) multiply(totals, ones);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         if (operand % kPieceOperands == 0) pieces[i] = load_piece(slot, kFirst + i, operand / kPieceOperands);
-        if constexpr (S::kFolds) {
-          multiply(parts[i], Reader::codes(pieces[i], operand % kPieceOperands));
-        } else {
-          multiply(parts[i], readers[i].differences(pieces[i], operand % kPieceOperands));
-        }
+        multiply(parts[i], readers[i].differences(pieces[i], operand % kPieceOperands));
       }
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) add_scaled(sums[kFirst + i], parts[i], totals, readers[i]);
-    if constexpr (kFirst + kCount < kStrips) add_step<kFirst + kCount>(sums, totals, slot);
+    for (int i = 0; i < kCount; ++i) add_scaled(sums[kFirst + i], parts[i], readers[i].scales());
+    if constexpr (kFirst + kCount < kStrips) add_step<kFirst + kCount>(sums, slot);
   }
 
-  __device__ static void add_scaled(Sums& sums, const Sums& parts, const Sums& totals, const Reader& reader) {
+  __device__ static void add_scaled(Sums& sums, const Sums& parts, float2 scales) {
 #pragma unroll
     for (int i = 0; i < 4 * S::kOctets; ++i) {
-      const auto of_row = [&](float2 both) { return i % 4 < 2 ? both.x : both.y; };
-      float part = parts[i / 4][i % 4];
-      if constexpr (S::kFolds) part = fmaf(-of_row(reader.zeros()), totals[i / 4][i % 2], part);
-      sums[i / 4][i % 4] = fmaf(part, of_row(reader.scales()), sums[i / 4][i % 4]);
+      sums[i / 4][i % 4] = fmaf(parts[i / 4][i % 4], i % 4 < 2 ? scales.x : scales.y, sums[i / 4][i % 4]);
     }
   }
 
@@ -322,7 +306,6 @@ class Consumer {
           sum = {sum.x + part.x, sum.y + part.y};
         }
       }
-      if constexpr (S::kFolds) sum = {sum.x * Reader::kEvenFactor, sum.y * Reader::kOddFactor};
       const int line = at / kStripPairs;
       const int strip = first + (line >> (__ffs(rows) - 1));
       const int token = static_cast<int>(blockIdx.y) * params_.schedule.width + (line & (rows - 1));
@@ -346,10 +329,6 @@ __global__ void __maxnreg__(S::kRegisters) integer_slim_kernel(const __grid_cons
   if (threadIdx.x == 0) prefetch_map(params.codes);
   const int warp = warp_number();
   init_barriers(params, cursor, warp);
-  if constexpr (S::kFolds) {
-    constexpr uint32_t kOnes = FoldedUnpacker<S::kType>::kOnes;
-    if (threadIdx.x == 0) store_shared(ring + kOnesOffset, {kOnes, 0, kOnes, 0});
-  }
   __syncthreads();
 
   if (warp == 0) {
@@ -363,36 +342,29 @@ __global__ void __maxnreg__(S::kRegisters) integer_slim_kernel(const __grid_cons
   }
 }
 
-// Takes all of shared memory if `tuning` leaves too little for a slot for each team, and one more that is filling.
-void divide_shared(SlimParams& params, const SlimTuning& tuning) {
+// The ring has at least a slot for each team, and one more that is filling.
+void divide_shared(SlimParams& params) {
   const SlimSchedule& schedule = params.schedule;
   const int code_bytes = schedule.height * kTurnPieces * params.product.layout.piece_vectors() * 16;
   params.token_rows = std::min<int>(std::bit_ceil<uint32_t>(params.product.tokens), schedule.width);
   params.tokens_offset = kCodesOffset + code_bytes;
   params.slot_bytes = params.tokens_offset + kTurnPieces * params.token_rows * kTokenBytes;
-  params.window = ceil_div(tuning.window_bytes, code_bytes);
+  params.window = ceil_div(kWindowBytes, code_bytes);
 
   const int team_bytes = kTurnSteps * schedule.height * params.token_rows * kStripRows * int{sizeof(float)};
-  const auto slots_in = [&](int bytes) {
-    return (bytes - params.teams * team_bytes - int{sizeof(Cursor::Barriers)}) / params.slot_bytes;
+  const auto fitting_slots = [&] {
+    return (kMaxSharedBytes - params.teams * team_bytes - int{sizeof(Cursor::Barriers)}) / params.slot_bytes;
   };
-  params.teams = std::min({tuning.teams, kMostTeams, params.turns});
-  while (slots_in(kMaxSharedBytes) <= params.teams) --params.teams;
-  const int fitting = slots_in(tuning.shared_bytes);
-  params.slots = std::min({fitting > params.teams ? fitting : slots_in(kMaxSharedBytes), schedule.rounds * params.turns,
-                           Cursor::kMaxSlots});
+  params.teams = std::min(kMostTeams, params.turns);
+  while (fitting_slots() <= params.teams) --params.teams;
+  params.slots = std::min({fitting_slots(), schedule.rounds * params.turns, Cursor::kMaxSlots});
   params.sums_offset = params.slots * params.slot_bytes;
   params.barriers_offset = params.sums_offset + params.teams * team_bytes;
 }
 
 template <class S>
 void launch_shape(const SlimParams& params, cudaStream_t stream) {
-  // Left to itself, the driver may give shared memory no more of L1 than one kernel needs.
-  static const cudaError_t status =
-      cudaFuncSetAttribute(reinterpret_cast<const void*>(integer_slim_kernel<S>),
-                           cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
-  check(status, "reserving shared memory");
-  allow_shared_bytes<integer_slim_kernel<S>, kMaxSharedBytes>();
+  prefer_shared_bytes<integer_slim_kernel<S>, kMaxSharedBytes>();
   const dim3 blocks(params.schedule.blocks, params.schedule.token_tiles);
   const int64_t warps = kProducers + params.teams * kTurnSteps;
   run("multiplying by integer weights", integer_slim_kernel<S>,
@@ -410,13 +382,11 @@ void launch_slim(const Product& product, const Plan& plan, cudaStream_t stream) 
       .product = product,
       .schedule = plan.slim,
       .turns = ceil_div(layout.pieces, kTurnPieces)};
-  divide_shared(params, plan.tuning);
+  divide_shared(params);
   params.in = map_chunks(product.in, product.tokens, int64_t{2} * layout.inputs, 1, params.token_rows, kTurnPieces);
   launch_variant<SlimSchedule::kMostWidth / kOctet>(
-      product, plan.slim.width / kOctet - 1, [&]<DType kType, int kBits, size_t kTile>() {
-        plan.tuning.folds ? launch_shape<Shape<kType, kBits, kTile + 1, kBits == 4>>(params, stream)
-                          : launch_shape<Shape<kType, kBits, kTile + 1, false>>(params, stream);
-      });
+      product, plan.slim.width / kOctet - 1,
+      [&]<DType kType, int kBits, size_t kTile>() { launch_shape<Shape<kType, kBits, kTile + 1>>(params, stream); });
 }
 
 }  // namespace quire::cuda::sm90

@@ -5,8 +5,8 @@
 // sums that pair one half's weights with the other's tokens are not used.
 #include <algorithm>
 
+#include "cuda/common/carveout.cuh"
 #include "cuda/common/device.cuh"
-#include "cuda/experts/carveout.cuh"
 #include "cuda/sm80/ptx.cuh"
 #include "cuda/sm90/slim_gemm.h"
 
