@@ -1,8 +1,8 @@
 #include "cpu/integer_panels.h"
 
 #include <array>
-#include <cmath>
 
+#include "backend/integer_scheme.h"
 #include "base/error.h"
 
 namespace quire::cpu {
@@ -27,18 +27,10 @@ void pack_codes(std::span<const IntegerColumn, kPanel> columns, int64_t inputs, 
 
 void check_integer_layer(const LayerDesc& layer) {
   const int bits = integer_bits(layer.weights);
-  if (layer.input.kind != ActFormat::wide) fail("a layer with FP8 inputs needs FP8 weights");
   if (layer.inputs % (32 / bits) != 0) {
     fail("{}-bit weights need a multiple of {} inputs, not {}", bits, 32 / bits, layer.inputs);
   }
-  const int64_t size = layer.groups.size;
-  if (size != 32 && size != 64 && size != 128 && size != layer.inputs) {
-    fail("integer weights need groups of 32, 64 or 128 inputs or a whole channel, not of {}", size);
-  }
-  const Int8Input& input = layer.int8_input;
-  if (!std::isnormal(input.scale) || input.scale < 0 || input.zero < -128 || input.zero > 127) {
-    fail("INT8 inputs cannot have the scale {} and the zero point {}", input.scale, input.zero);
-  }
+  check_integer_scheme(layer);
 }
 
 InputForm input_form(const LayerDesc& layer) {

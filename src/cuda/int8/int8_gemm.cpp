@@ -1,8 +1,8 @@
 #include "cuda/int8/int8_gemm.h"
 
 #include <algorithm>
-#include <cmath>
 
+#include "backend/integer_scheme.h"
 #include "base/error.h"
 #include "base/math.h"
 #include "cuda/int8/packing.h"
@@ -21,7 +21,6 @@ static_assert(kCodeBytes / kMostInt8Inputs >= kTokenMultiple);
 
 void check_layer(const LayerDesc& layer) {
   if (size_of(layer.dtype) != 2) fail("the GPU runs models in bfloat16 or float16, not in {}", layer.dtype);
-  if (layer.input.kind != ActFormat::wide) fail("a layer with FP8 inputs needs FP8 weights");
   if (layer.weights != WeightFormat::int8) {
     fail("on the GPU, INT8 inputs need 8-bit weights, not {}-bit ones", integer_bits(layer.weights));
   }
@@ -32,14 +31,7 @@ void check_layer(const LayerDesc& layer) {
   if (layer.inputs > kMostInt8Inputs) {
     fail("on the GPU, an INT8 product has 32-bit sums, which hold {} inputs and not {}", kMostInt8Inputs, layer.inputs);
   }
-  const int64_t size = layer.groups.size;
-  if (size != 32 && size != 64 && size != 128 && size != layer.inputs) {
-    fail("integer weights need groups of 32, 64 or 128 inputs or a whole channel, not of {}", size);
-  }
-  const Int8Input& input = layer.int8_input;
-  if (!std::isnormal(input.scale) || input.scale < 0 || input.zero < -128 || input.zero > 127) {
-    fail("INT8 inputs cannot have the scale {} and the zero point {}", input.scale, input.zero);
-  }
+  check_integer_scheme(layer);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/integer_scheme.h"
 #include "base/error.h"
 #include "cuda/integer/layout.h"
 #include "cuda/integer/repack.h"
@@ -84,14 +85,10 @@ std::vector<float> list_biases(const Layout& layout, WeightShard shard) {
 void check_layer(const LayerDesc& layer) {
   const int bits = integer_bits(layer.weights);
   if (size_of(layer.dtype) != 2) fail("the GPU runs models in bfloat16 or float16, not in {}", layer.dtype);
-  if (layer.input.kind != ActFormat::wide) fail("a layer with FP8 inputs needs FP8 weights");
   if (layer.inputs <= 0 || layer.inputs % 8 != 0) {
     fail("{}-bit weights on the GPU need a multiple of 8 inputs, not {}", bits, layer.inputs);
   }
-  const int64_t size = layer.groups.size;
-  if (size != 32 && size != 64 && size != 128 && size != layer.inputs) {
-    fail("integer weights need groups of 32, 64 or 128 inputs or a whole channel, not of {}", size);
-  }
+  check_integer_scheme(layer);
   if (layer.outputs <= 0 || layer.outputs % (layer.gated ? 16 : 8) != 0) {
     fail("{}-bit weights on the GPU need a multiple of 8 outputs, not {}", bits,
          layer.gated ? layer.outputs / 2 : layer.outputs);
