@@ -64,17 +64,6 @@ ProductPlan plan_banded(const ExpertsProblem& problem, const LayerDesc& layer, c
 
 }  // namespace
 
-bool ExpertsProblem::can_be_lone() const {
-  if (batch_invariant || top_k > kLoneWarps) return false;
-  const auto banded = [&](const Choice& choice) { return is_banded(choice, tier) && !choice.layer.groups.reordered; };
-  const auto fp8 = [&](const Choice& choice, int rows) {
-    return choice.input.kind == ActFormat::fp8_static &&
-           rows * round_up(choice.layer.inputs, kLoneFp8StepBytes) <= kMostLoneFp8Bytes;
-  };
-  if (banded(up)) return banded(down) && tokens <= kMostLoneTokens;
-  return fp8(up, tokens) && fp8(down, tokens * top_k) && tokens <= kMostLoneFp8Tokens;
-}
-
 ExpertsPlan plan_experts(const ExpertsProblem& problem, int processors) {
   const Load load(problem);
   const auto plan = [&](const Choice& choice) {

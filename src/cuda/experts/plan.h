@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "backend/backend.h"
+#include "base/math.h"
 #include "cuda/sm90/dense_tiles.h"
 
 // Which kernel runs each of a mixture's products, and in what tiles.
@@ -63,7 +64,16 @@ struct ExpertsProblem {
   KernelTier tier = KernelTier::sm80;
   bool batch_invariant = false;
 
-  bool can_be_lone() const;
+  bool can_be_lone() const {
+    if (batch_invariant || top_k > kLoneWarps) return false;
+    const auto banded = [&](const Choice& choice) { return is_banded(choice, tier) && !choice.layer.groups.reordered; };
+    const auto fp8 = [&](const Choice& choice, int rows) {
+      return choice.input.kind == ActFormat::fp8_static &&
+             rows * round_up(choice.layer.inputs, kLoneFp8StepBytes) <= kMostLoneFp8Bytes;
+    };
+    if (banded(up)) return banded(down) && tokens <= kMostLoneTokens;
+    return fp8(up, tokens) && fp8(down, tokens * top_k) && tokens <= kMostLoneFp8Tokens;
+  }
 };
 
 // Both products are lone, or neither.
