@@ -1,6 +1,7 @@
 """Downloads from a mock Hub, and the cache that is shared with huggingface_hub."""
 
 import base64
+import ctypes
 import fcntl
 import json
 import os
@@ -8,10 +9,12 @@ import pty
 import random
 import socket
 import ssl
+import struct
 import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -111,6 +114,23 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+@contextmanager
+def names_that_appear(*folders):
+    """Fills a set with every name that comes into the folders, however briefly."""
+    libc, moved_in, created = ctypes.CDLL(None), 0x80, 0x100
+    names = set()
+    with open(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "rb", buffering=0) as watcher:
+        for folder in folders:
+            folder.mkdir(parents=True)
+            assert libc.inotify_add_watch(watcher.fileno(), bytes(folder), moved_in | created) >= 0
+        yield names
+        events = watcher.read(1 << 20)
+    while events:
+        end = 16 + struct.unpack_from("I", events, 12)[0]
+        names.add(events[16:end].rstrip(b"\0").decode())
+        events = events[end:]
 
 
 @pytest.mark.parametrize("files", [SINGLE, SHARDED], ids=["single", "sharded"])
@@ -296,16 +316,35 @@ def test_damaged_content_never_enters_the_cache(hub, user, name):
     assert not list((user.repo / "blobs").glob(tag + "*"))
 
 
-def test_the_lock_of_another_downloader_is_respected(hub, user):
+@pytest.mark.parametrize("no_symlinks", [0, 1], ids=["symbolic links", "hard links"])
+def test_starts_wait_for_another_downloader_and_leave_nothing_over(hub, user, no_symlinks):
     path = user.cache / ".locks/models--org--tiny" / (user.partial.stem + ".lock")
     path.parent.mkdir(parents=True)
     with path.open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        process = user.start()
-        assert any("Waiting for another process that is downloading model.safetensors" in x for x in process.stderr)
+        processes = [user.start(HF_HUB_DISABLE_SYMLINKS=no_symlinks) for _ in range(2)]
+        for process in processes:
+            assert any("Waiting for another process that is downloading model.safetensors" in x for x in process.stderr)
         user.partial.with_suffix("").write_bytes(WEIGHTS)
-    assert contents(user.finish(process)) == SINGLE
+    for process in processes:
+        assert contents(user.finish(process)) == SINGLE
     assert not hub.storage.requests
+    assert not list(user.repo.rglob("*.incomplete"))
+
+
+@pytest.mark.parametrize("no_symlinks", [0, 1], ids=["symbolic links", "hard links"])
+def test_readers_of_the_cache_never_see_a_temporary_name(hub, user, no_symlinks):
+    commit = hub.publish(SINGLE)
+    snapshot, absent = user.repo / "snapshots" / commit, user.repo / ".no_exist" / commit
+    with names_that_appear(snapshot, absent, user.repo / "refs") as names:
+        user.locate(HF_HUB_DISABLE_SYMLINKS=no_symlinks)
+    assert names == {"main", *os.listdir(snapshot), *os.listdir(absent)}
+
+
+def test_an_entry_that_cannot_be_placed_leaves_nothing_over(hub, user):
+    (user.repo / "snapshots" / hub.publish(SINGLE) / "model.safetensors").mkdir(parents=True)
+    assert "/model.safetensors: Is a directory" in user.error()
+    assert not list(user.repo.rglob("*.incomplete"))
 
 
 def test_concurrent_starts_download_each_shard_once(hub, user):

@@ -24,16 +24,27 @@ fs::path default_root() {
 }
 
 // Makes an entry under a name of its own and then moves it into place, so that no reader sees half of it.
-void publish(const fs::path& path, FunctionRef<void(const fs::path&)> make) {
+// That name is in `repo`, because readers take whatever they find in a snapshot or in refs for part of the model.
+void publish(const fs::path& repo, const fs::path& path, FunctionRef<void(const fs::path&)> make) {
   fs::create_directories(path.parent_path());
-  const fs::path temporary = fmt::format("{}.{:08x}.incomplete", path.string(), std::random_device()());
-  make(temporary);
-  fs::rename(temporary, path);
+  const fs::path temporary = repo / fmt::format("{:08x}.incomplete", std::random_device()());
+  std::error_code ignored;
+  try {
+    make(temporary);
+  } catch (...) {
+    fs::remove(temporary, ignored);
+    throw;
+  }
+  std::error_code error;
+  fs::rename(temporary, path, error);
+  // Even a rename that succeeds leaves it, if another process has put a hard link to the same file at `path`.
+  fs::remove(temporary, ignored);
+  if (error) throw fs::filesystem_error("cannot place", path, error);
 }
 
-void try_to_write(const fs::path& path, std::string_view text) {
+void try_to_write(const fs::path& repo, const fs::path& path, std::string_view text) {
   try {
-    publish(path, [&](const fs::path& temporary) { File(temporary, O_WRONLY | O_CREAT | O_EXCL).write(text); });
+    publish(repo, path, [&](const fs::path& temporary) { File(temporary, O_WRONLY | O_CREAT | O_EXCL).write(text); });
   } catch (const std::runtime_error& error) {
     log::debug("The cache was not updated: {}", error.what());
   }
@@ -96,23 +107,24 @@ bool RepoCache::is_marked_absent(const std::string& commit, const std::string& n
 }
 
 void RepoCache::link(const std::string& commit, const std::string& name, const std::string& etag) const {
-  publish(snapshot(commit) / name, [&](const fs::path& path) {
+  const fs::path path = snapshot(commit) / name;
+  publish(repo_, path, [&](const fs::path& temporary) {
     std::error_code error;
     if (!variable_is_true({"HF_HUB_DISABLE_SYMLINKS"})) {
-      fs::create_symlink(blob(etag).lexically_relative(path.parent_path()), path, error);
+      fs::create_symlink(blob(etag).lexically_relative(path.parent_path()), temporary, error);
       if (!error) return;
     }
-    fs::create_hard_link(blob(etag), path, error);
-    if (error) fs::copy_file(blob(etag), path);
+    fs::create_hard_link(blob(etag), temporary, error);
+    if (error) fs::copy_file(blob(etag), temporary);
   });
 }
 
 void RepoCache::record_commit(const std::string& revision, const std::string& commit) const {
-  if (commit_of(revision) != commit) try_to_write(repo_ / "refs" / revision, commit);
+  if (commit_of(revision) != commit) try_to_write(repo_, repo_ / "refs" / revision, commit);
 }
 
 void RepoCache::mark_absent(const std::string& commit, const std::string& name) const {
-  if (!is_marked_absent(commit, name)) try_to_write(repo_ / ".no_exist" / commit / name, "");
+  if (!is_marked_absent(commit, name)) try_to_write(repo_, repo_ / ".no_exist" / commit / name, "");
 }
 
 }  // namespace quire::checkpoint
