@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/error.h"
+#include "base/on_exit.h"
 #include "jinja/builtins.h"
 #include "jinja/lexer.h"
 #include "jinja/loop.h"
@@ -50,12 +51,6 @@ class Scope {
   const Scope* parent_;
   std::vector<std::pair<std::string_view, Value>> variables_;  // the names belong to the syntax tree
   std::shared_ptr<const Scope*> handle_;
-};
-
-template <class Action>
-struct OnExit {
-  Action action;
-  ~OnExit() { action(); }
 };
 
 // One rendering.

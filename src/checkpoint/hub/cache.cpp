@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/function_ref.h"
 #include "base/log.h"
+#include "base/on_exit.h"
 #include "checkpoint/files.h"
 #include "checkpoint/hub/environment.h"
 #include "checkpoint/json.h"
@@ -28,17 +29,15 @@ fs::path default_root() {
 void publish(const fs::path& repo, const fs::path& path, FunctionRef<void(const fs::path&)> make) {
   fs::create_directories(path.parent_path());
   const fs::path temporary = repo / fmt::format("{:08x}.incomplete", std::random_device()());
-  std::error_code ignored;
-  try {
-    make(temporary);
-  } catch (...) {
+  // Even a rename that succeeds leaves it, if another process has put a hard link to the same file at `path`.
+  const auto discard = [&] {
+    std::error_code ignored;
     fs::remove(temporary, ignored);
-    throw;
-  }
+  };
+  const OnExit<decltype(discard)> guard{discard};
+  make(temporary);
   std::error_code error;
   fs::rename(temporary, path, error);
-  // Even a rename that succeeds leaves it, if another process has put a hard link to the same file at `path`.
-  fs::remove(temporary, ignored);
   if (error) throw fs::filesystem_error("cannot place", path, error);
 }
 
